@@ -1,0 +1,139 @@
+"""The convolution that every network here is built from, and its Winograd form for CPUs.
+
+F(4×4, 3×3) (Lavin and Gray, 2016) turns each 6×6 tile into 4×4 outputs with 36 multiplications per pair of channels in
+place of 144, as 36 matrix products. It agrees with the direct form to about 3e-6. cuDNN makes this choice itself.
+"""
+
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_INPUT = [
+    [4, 0, -5, 0, 1, 0],
+    [0, -4, -4, 1, 1, 0],
+    [0, 4, -4, -1, 1, 0],
+    [0, -2, -1, 2, 1, 0],
+    [0, 2, -1, -2, 1, 0],
+    [0, 4, 0, -5, 0, 1],
+]
+_FILTER = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]
+_OUTPUT = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]
+INPUT, FILTER, OUTPUT = (torch.kron(*[torch.tensor(rows, dtype=torch.float32)] * 2) for rows in (_INPUT, _FILTER, _OUTPUT))
+FILTER /= 24 * 24
+
+
+def _transform_filters(weight: Tensor) -> Tensor:
+    return (FILTER @ weight.reshape(-1, 9).T).view(36, *weight.shape[:2])
+
+
+def _tiles(padded: Tensor) -> Tensor:
+    """`[N, 4a + 2, 4b + 2, C]` as a view `[6, 6, N, a, b, C]` of overlapping tiles."""
+    return padded.unfold(1, 6, 4).unfold(2, 6, 4).permute(4, 5, 0, 1, 2, 3)
+
+
+def _blocks(image: Tensor) -> Tensor:
+    """`[N, 4a, 4b, C]` as a view `[4, 4, N, a, b, C]`."""
+    return image.unflatten(2, (-1, 4)).unflatten(1, (-1, 4)).permute(2, 4, 0, 1, 3, 5)
+
+
+class Winograd(torch.autograd.Function):
+    """A padded 3×3 convolution. The backward pass is the same chain of matrix products, transposed."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, filters: Tensor) -> Tensor:
+        count, channels, height, width = ctx.shape = x.shape
+        padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1 + -width % 4, 1, 1 + -height % 4))
+        tiles = (INPUT @ _tiles(padded).reshape(36, -1)).view(36, -1, channels)
+        ctx.save_for_backward(tiles if ctx.needs_input_grad[1] else None, filters)
+        products = tiles @ filters.mT
+        if bias is not None:
+            products[7] += bias  # every output of a tile takes product (1, 1) once
+        output = x.new_empty(count, padded.shape[1] - 2, padded.shape[2] - 2, len(weight))
+        _blocks(output).copy_((OUTPUT @ products.view(36, -1)).view(_blocks(output).shape))
+        return output[:, :height, :width].permute(0, 3, 1, 2).contiguous(memory_format=torch.channels_last).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        tiles, filters = ctx.saved_tensors
+        count, channels, height, width = ctx.shape
+        whole = grad.permute(0, 2, 3, 1)
+        if height % 4 or width % 4:
+            whole = F.pad(whole, (0, 0, 0, -width % 4, 0, -height % 4))
+        products = (OUTPUT.T @ _blocks(whole).reshape(16, -1)).view(36, -1, grad.shape[1])
+        grad_x = grad_weight = None
+        if ctx.needs_input_grad[0]:
+            padded = grad.new_zeros(count, whole.shape[1] + 2, whole.shape[2] + 2, channels)
+            into = _tiles(padded)
+            parts = (INPUT.T @ (products @ filters).view(36, -1)).view(into.shape)
+            for rows in (slice(0, 4), slice(4, 6)):  # tiles overlap, but no two of these four parts do
+                for columns in (slice(0, 4), slice(4, 6)):
+                    into[rows, columns].add_(parts[rows, columns])
+            grad_x = padded[:, 1 : height + 1, 1 : width + 1].permute(0, 3, 1, 2)
+        if ctx.needs_input_grad[1]:
+            grad_weight = ((products.mT @ tiles).view(36, -1).T @ FILTER).view(-1, channels, 3, 3)
+        return grad_x, grad_weight, products[7].sum(0) if ctx.needs_input_grad[2] else None, None
+
+
+class Conv(nn.Conv2d):
+    """A convolution that keeps the map's size over its stride, for channels_last inputs.
+
+    With `frozen_norm` it includes a frozen batch norm: a fixed `scale` per output channel, and a fixed bias.
+    """
+
+    scale: Tensor | None
+
+    def __init__(
+        self, inputs: int, outputs: int, size: int, stride: int = 1, *, bias: bool = True, frozen_norm: bool = False
+    ) -> None:
+        super().__init__(inputs, outputs, size, stride, size // 2, bias=bias and not frozen_norm)
+        self.register_buffer("scale", torch.ones(outputs) if frozen_norm else None)
+        if frozen_norm:
+            del self.bias
+            self.register_buffer("bias", torch.zeros(outputs))
+        self._kept: tuple[tuple[int, int], Tensor] | None = None
+
+    def reset_parameters(self) -> None:
+        nn.init.kaiming_uniform_(self.weight, nonlinearity="relu")
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def train(self, mode: bool = True) -> Self:
+        self._kept = None
+        return super().train(mode)
+
+    def scaled_weight(self) -> Tensor:
+        return self.weight if self.scale is None else self.weight * self.scale[:, None, None, None]
+
+    def _kept_filters(self) -> Tensor:
+        """In evaluation mode the transformed filters serve every image."""
+        version = (self.weight.data_ptr(), self.weight._version)
+        if self._kept is None or self._kept[0] != version:
+            self._kept = version, _transform_filters(self.scaled_weight().detach())
+        return self._kept[1]
+
+    def _winograd_pays(self, x: Tensor) -> bool:
+        if self.kernel_size != (3, 3) or self.stride != (1, 1) or not x.is_cpu or x.dtype != torch.float32:
+            return False
+        # With few channels the transforms cost more than they save, and with few pixels transforming the filters does.
+        enough_channels = self.in_channels >= (64 if x.requires_grad else 128)
+        return enough_channels and x.numel() >= (512 if self.training else 64) * self.in_channels
+
+    def forward(self, x: Tensor, *, bias: bool = True) -> Tensor:
+        offset = self.bias if bias else None
+        if self.kernel_size == (1, 1):
+            return F.linear(x.permute(0, 2, 3, 1), self.scaled_weight().flatten(1), offset).permute(0, 3, 1, 2)
+        if not self._winograd_pays(x):
+            return F.conv2d(x, self.scaled_weight(), offset, self.stride, self.padding)
+        if self.training or torch.is_grad_enabled():
+            weight = self.scaled_weight()
+            return Winograd.apply(x, weight, offset, _transform_filters(weight.detach()))
+        return Winograd.apply(x, self.weight, offset, self._kept_filters())
+
+
+def normal_(layer: nn.Linear | nn.Conv2d, std: float) -> None:
+    """Start a new layer as the papers do."""
+    nn.init.normal_(layer.weight, std=std)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)

@@ -1,0 +1,21 @@
+"""Image files as the tensors that a detector takes, alike in training and prediction."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from daod.data.images import read_image
+
+
+def resized(width: int, height: int, short_side: int, long_side: int) -> tuple[int, int]:
+    """The width and height that give the short side its length, unless the long side would pass its own."""
+    scale = min(short_side / min(width, height), long_side / max(width, height))
+    return max(round(width * scale), 1), max(round(height * scale), 1)
+
+
+def load_resized(path: Path, size: tuple[int, int]) -> Tensor:
+    """`[3, height, width]` bytes."""
+    return torch.from_numpy(np.array(read_image(path).resize(size, Image.Resampling.BILINEAR))).permute(2, 0, 1)

@@ -1,0 +1,40 @@
+"""From scored boxes of every class to an image's detections."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torchvision.ops import batched_nms, box_iou
+
+from daod.detector.settings import HeadSettings
+
+SOFT_SIGMA = 0.5
+
+
+class Detections(NamedTuple):
+    boxes: Tensor  # [N, 4] corners
+    labels: Tensor  # [N] zero-based classes
+    scores: Tensor  # [N], falling
+
+    def select(self, which: Tensor) -> "Detections":
+        return Detections(*(part[which] for part in self))
+
+
+def hard_nms(candidates: Detections, settings: HeadSettings) -> Detections:
+    kept = batched_nms(candidates.boxes, candidates.scores, candidates.labels, settings.nms_iou)
+    return candidates.select(kept[: settings.detections])
+
+
+def soft_nms(candidates: Detections, settings: HeadSettings) -> Detections:
+    """Gaussian soft-NMS within each class (Bodla et al., 2017), as DA-Pro's test scripts use it."""
+    boxes, labels, scores = (part.cpu().clone() for part in candidates)
+    kept, final = [], []
+    for _ in range(min(settings.detections, len(scores))):
+        best = int(scores.argmax())
+        if scores[best] <= settings.min_score:
+            break
+        kept.append(best)
+        final.append(float(scores[best]))
+        scores *= (-(box_iou(boxes[best, None], boxes)[0] * (labels == labels[best])).square() / SOFT_SIGMA).exp()
+        scores[best] = 0
+    return Detections(boxes[kept], labels[kept], torch.tensor(final))

@@ -1,0 +1,42 @@
+"""Messages and progress bars. They go to standard error, so that standard output holds results alone."""
+
+import time
+from collections.abc import Callable, Collection, Iterator
+from datetime import timedelta
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+Item = TypeVar("Item")
+LOG_SECONDS = 30
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def say(message: str) -> None:
+    console.print(message)
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+def track(items: Collection[Item], title: str, note: Callable[[], str] = str) -> Iterator[Item]:
+    """Yield `items` under a bar with the time left; where the output is no terminal, under a line now and then."""
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.fields[note]}", markup=False),
+    )
+    started = logged = time.monotonic()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(title, total=len(items), note="")
+        for done, item in enumerate(items, 1):
+            yield item
+            if console.is_terminal:
+                bar.update(task, completed=done, note=note())
+            elif (now := time.monotonic()) - logged > LOG_SECONDS:
+                logged, left = now, (now - started) / done * (len(items) - done)
+                say(f"{title}: {done}/{len(items)}, {duration(left)} left {note()}".rstrip())

@@ -1,0 +1,46 @@
+"""The safetensors files that the project writes. Each states its kind and format version, and holds no code."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import safe_open, save_file
+from torch import Tensor
+
+from daod.errors import DaodError
+from daod.files import replacing
+
+VERSIONS = {"model": 1, "checkpoint": 1, "embeddings": 1}
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors of any safetensors file, memory-mapped, and its metadata."""
+    if not path.is_file():
+        raise DaodError(f"{path}: {'is a folder, not a safetensors file' if path.is_dir() else 'no such file'}")
+    try:
+        with safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise DaodError(f"{path}: is not a whole safetensors file: {error}") from error
+
+
+def save(path: Path, kind: str, tensors: Mapping[str, Tensor], **details: Any) -> None:
+    header = json.dumps({"kind": kind, "format": VERSIONS[kind], **details})
+    with replacing(path) as partial:
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, partial, {"daod": header})
+
+
+def load(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    tensors, metadata = read_tensors(path)
+    try:
+        header = json.loads(metadata["daod"])
+        found, version = header["kind"], int(header["format"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise DaodError(f"{path}: is not a daod {kind}") from error
+    if found != kind:
+        raise DaodError(f"{path}: is a daod {found}, not a {kind}")
+    if version > VERSIONS[kind]:
+        raise DaodError(f"{path}: has {kind} format {version}, and this release reads up to {VERSIONS[kind]}. Upgrade it")
+    return tensors, header

@@ -1,0 +1,37 @@
+"""Optimisers and their learning-rate schedules."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import nn
+
+
+@dataclass(frozen=True, kw_only=True)
+class Solver:
+    kind: Literal["sgd", "adamw"]
+    rate: float
+    """The learning rate of new layers."""
+    pretrained_rate: float
+    weight_decay: float
+    warm_up: float = 0.0
+    """The part of the schedule over which the rate climbs from a thousandth."""
+    decay: Literal["none", "step", "cosine"] = "none"
+    """`step` divides the rate by ten after five eighths of the schedule: 50,000 of RPA's 80,000 steps."""
+    max_norm: float = math.inf
+    frozen: tuple[str, ...] = ()
+    """Prefixes of the detector's parameters that do not train; the empty prefix freezes all."""
+
+    def optimizer(self, parameters: Iterable[nn.Parameter], rate: float) -> torch.optim.Optimizer:
+        if self.kind == "sgd":
+            return torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=self.weight_decay, fused=True)
+        return torch.optim.AdamW(parameters, rate, weight_decay=self.weight_decay, fused=True)
+
+    def factor(self, step: int, length: int) -> float:
+        """What multiplies every rate at `step` of a schedule of `length` steps."""
+        done = step / length
+        climb = 0.001 + 0.999 * done / self.warm_up if done < self.warm_up else 1.0
+        fall = {"none": 1.0, "step": 0.1 if done >= 5 / 8 else 1.0, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return climb * fall[self.decay]

@@ -1,0 +1,32 @@
+"""Argument checks. They read shapes and types alone, so none waits for a GPU."""
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+
+
+def check(
+    name: str,
+    tensor: Tensor,
+    shape: tuple[int | str, ...],
+    beside: Tensor | None = None,
+    dtypes: tuple[torch.dtype, ...] = FLOATS,
+) -> None:
+    """Raise unless `tensor` has this shape (a word stands for any size) and type, on the device of `beside`."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} must be one of {', '.join(map(str, dtypes))}, not {tensor.dtype}")
+    if tensor.dim() != len(shape) or not all(
+        isinstance(wanted, str) or wanted == size for wanted, size in zip(shape, tensor.shape, strict=True)
+    ):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(tensor.shape)}")
+    if beside is not None and tensor.device != beside.device:
+        raise ValueError(f"{name} is on {tensor.device}, but the first argument is on {beside.device}")
+
+
+def check_temperature(temperature: float) -> None:
+    if not temperature > 0:
+        raise ValueError(f"temperature must be positive, not {temperature}")

@@ -1,0 +1,34 @@
+"""Cosine logits between region embeddings and text embeddings."""
+
+from torch import Tensor
+
+from daod_kernels.checks import check, check_temperature
+from daod_kernels.dispatch import Backend, Operator, sum_dtype
+
+
+def empty_outputs(features: Tensor, text: Tensor, temperature: float) -> list[Tensor]:
+    """The logits, and the inverse norms of the features and of the prompts."""
+    rows, (heads, classes) = features.shape[0], text.shape[:2]
+    shapes = [(rows, heads, classes), (rows,), (heads * classes,)]
+    return [features.new_empty(shape, dtype=sum_dtype(features)) for shape in shapes]
+
+
+_operator = Operator(
+    "prompt_logits", "Tensor features, Tensor text, float temperature", differentiable=2, outputs=empty_outputs
+)
+
+
+def prompt_logits(features: Tensor, text: Tensor, temperature: float = 0.01, *, backend: Backend = "auto") -> Tensor:
+    """`cos(features[r], text[h, k]) / temperature`: the logits of DA-Pro's Eq. 1 and 6.
+
+    Args:
+        features: `[R, D]`.
+        text: `[heads, K, D]`, in any floating type. A row of zeros in either has logit 0 and no gradient.
+
+    Returns:
+        `[R, heads, K]` in float32 (float64 for float64 features): half precision is too coarse for cosines times 100.
+    """
+    check("features", features, ("R", "D"))
+    check("text", text, ("heads", "K", features.shape[1]), features)
+    check_temperature(temperature)
+    return _operator(features, text, float(temperature), backend=backend)[0]

@@ -1,0 +1,99 @@
+"""Every loss term of DA-Pro, from the embeddings, in one pass."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from daod_kernels.checks import check, check_temperature
+from daod_kernels.dispatch import Backend, Operator, sum_dtype
+
+
+class PromptTerms(NamedTuple):
+    """One weight for each term, named by the domain of the rows and then the head. The defaults are Eq. 13's."""
+
+    source_source: float = 1.0
+    """L_s,{s} of Eq. 7 and 8."""
+    source_target: float = 1.0
+    """L_s,{t} of Eq. 7 and 8."""
+    source_joint: float = 1.0
+    """L_s,{s,t} of Eq. 7 and 9."""
+    target_source: float = 0.0
+    """L_t,{s} of Eq. 16, which the paper leaves out."""
+    target_target: float = 1.0
+    """L_t,{t} of Eq. 16."""
+    target_joint: float = 1.0
+    """L_t,{s,t} of Eq. 16."""
+    entropy: float = 1.0
+    """L_ent of Eq. 17."""
+    distillation: float = 0.0
+    """Cross-entropy from the teacher's probabilities to the target head, on all target rows."""
+
+
+CERTAINTY = 1e-7  # the focal factor keeps probabilities this far from 1, where its derivative is unbounded
+COEFFICIENTS = 8
+
+
+def empty_outputs(features: Tensor, text: Tensor, labels: Tensor, teacher: Tensor | None, *_: Any) -> list[Tensor]:
+    """The loss and its terms, then what the backward pass reuses.
+
+    Those are: the divisors (source, kept and target rows); the logits of the source, target and teacher heads; the
+    inverse norms of the features and of the prompts; and for each row its label, the three heads' log-sum-exp, and how
+    much of the softmax and of the one-hot label make up the gradient of each of the two heads.
+    """
+    rows, heads, classes = features.shape[0], 2 if teacher is None else 3, text.shape[1]
+    shapes = [(), (8,), (3,), (rows, heads, classes), (rows,), (heads * classes,), (rows, COEFFICIENTS)]
+    return [features.new_empty(shape, dtype=sum_dtype(features)) for shape in shapes]
+
+
+_operator = Operator(
+    "prompt_loss",
+    "Tensor features, Tensor text, Tensor labels, Tensor? teacher, float[] weights, float temperature, "
+    "float threshold, float gamma, float background_weight",
+    differentiable=2,
+    outputs=empty_outputs,
+)
+
+
+def prompt_loss(
+    features: Tensor,
+    text: Tensor,
+    labels: Tensor,
+    teacher: Tensor | None = None,
+    *,
+    weights: PromptTerms = PromptTerms(),  # noqa: B008
+    temperature: float = 0.01,
+    threshold: float = 0.5,
+    gamma: float = 0.5,
+    background_weight: float = 0.2,
+    backend: Backend = "auto",
+) -> tuple[Tensor, Tensor]:
+    """DA-Pro's objective, Eq. 13, over the source head, the target head and their joint softmax (Eq. 6).
+
+    Source terms (Eq. 7 to 10) are focal cross-entropies, averaged over the source rows. Target terms (Eq. 12, 16 and
+    17) take the teacher's most probable class as the label (Eq. 11), and are averaged over the rows where its
+    probability reaches `threshold`. A term without rows is 0.
+
+    Args:
+        features: `[R, D]` region embeddings of both domains, in any order.
+        text: `[2, K, D]`: the source head, then the target head. Class `K - 1` is the background.
+        labels: `[R]` integers: the class of a source row, and -1 for a target row. A label of K or more gives NaN.
+        teacher: `[K, D]`, the fixed prompts. It gets no gradient. Without it, target rows are left out.
+        gamma: A source row's cross-entropy is multiplied by `(1 - p) ** gamma`.
+        background_weight: Multiplies the source rows that are labelled background.
+
+    Returns:
+        The weighted sum, and the `[8]` unweighted terms in the order of `PromptTerms`, which carry no gradient.
+    """
+    check("features", features, ("R", "D"))
+    check("text", text, (2, "K", features.shape[1]), features)
+    check("labels", labels, (features.shape[0],), features, (torch.int64, torch.int32, torch.int16, torch.int8))
+    if teacher is not None:
+        check("teacher", teacher, tuple(text.shape[1:]), features)
+        teacher = teacher.detach()
+    if text.shape[1] == 0:
+        raise ValueError("text must hold at least one class")
+    check_temperature(temperature)
+    constants = (float(temperature), float(threshold), float(gamma), float(background_weight))
+    outputs = _operator(features, text, labels, teacher, [float(w) for w in weights], *constants, backend=backend)
+    return outputs[0], outputs[1]
