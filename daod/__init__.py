@@ -1,0 +1,1 @@
+"""Domain-adaptive object detection: data, one Faster R-CNN, adaptation techniques, training and scoring."""

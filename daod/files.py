@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from daod.errors import DaodError
@@ -27,6 +28,24 @@ def replacing(path: Path) -> Iterator[Path]:
             partial.unlink(missing_ok=True)
     except (OSError, SafetensorError) as error:
         raise DaodError(f"{path}: cannot be written: {error}") from error
+
+
+@contextmanager
+def owning(folder: Path) -> Iterator[None]:
+    """Make `folder`, keep other runs out of it, and clear what a killed run left half written."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (lock := FileLock(folder / ".lock")).acquire(blocking=False)
+    except Timeout as error:
+        raise DaodError(f"{folder}: another run is using this folder") from error
+    except OSError as error:
+        raise DaodError(f"{folder}: cannot be used as the output folder: {error.strerror}") from error
+    try:
+        for partial in folder.glob("stages/**/.*.partial"):
+            partial.unlink()
+        yield
+    finally:
+        lock.release()
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from daod.errors import DaodError
 from daod.files import replacing
 
-VERSIONS = {"model": 1, "checkpoint": 1, "embeddings": 1}
+VERSIONS = {"model": 1, "checkpoint": 1, "embeddings": 1, "detections": 1}
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -32,15 +32,15 @@ def save(path: Path, kind: str, tensors: Mapping[str, Tensor], **details: Any) -
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, partial, {"daod": header})
 
 
-def load(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def load(path: Path, *kinds: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     tensors, metadata = read_tensors(path)
     try:
         header = json.loads(metadata["daod"])
         found, version = header["kind"], int(header["format"])
     except (KeyError, TypeError, ValueError) as error:
-        raise DaodError(f"{path}: is not a daod {kind}") from error
-    if found != kind:
-        raise DaodError(f"{path}: is a daod {found}, not a {kind}")
-    if version > VERSIONS[kind]:
-        raise DaodError(f"{path}: has {kind} format {version}, and this release reads up to {VERSIONS[kind]}. Upgrade it")
+        raise DaodError(f"{path}: is not a daod {kinds[0]}") from error
+    if found not in kinds:
+        raise DaodError(f"{path}: holds {found}, and is not a daod {kinds[0]}")
+    if version > VERSIONS[found]:
+        raise DaodError(f"{path}: has {found} format {version}; this release reads up to {VERSIONS[found]}, so upgrade")
     return tensors, header

@@ -1,0 +1,1 @@
+"""The papers' tables as data, and the runner that measures them."""

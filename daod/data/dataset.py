@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,8 +27,8 @@ class Kind(IntEnum):
     CROWD = 2  # a region; a detection that lies mostly inside it is not counted
 
 
-def class_key(name: str) -> str:
-    """The form in which class names are compared."""
+def name_key(name: str) -> str:
+    """The form in which the names of classes and files are compared."""
     return unicodedata.normalize("NFC", name).strip().casefold()
 
 
@@ -43,10 +44,21 @@ class Sample:
     labels: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     kinds: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint8))
     areas: np.ndarray | None = None  # COCO's own, which its size ranges go by
+    digest: str = ""  # of the image file's bytes
+    scene: str | None = None  # shared by images that show the same thing, such as one street at three levels of fog
 
-    def relabelled(self, labels: np.ndarray, keep: np.ndarray) -> Sample:
+    def keeping(self, keep: np.ndarray, labels: np.ndarray, kinds: np.ndarray) -> Sample:
         areas = None if self.areas is None else self.areas[keep]
-        return Sample(self.id, self.path, self.width, self.height, self.boxes[keep], labels[keep], self.kinds[keep], areas)
+        return dataclasses.replace(self, boxes=self.boxes[keep], labels=labels[keep], kinds=kinds[keep], areas=areas)
+
+
+class Boxes(NamedTuple):
+    """The boxes of all of a set's images, one row each."""
+
+    images: np.ndarray
+    corners: np.ndarray
+    labels: np.ndarray
+    kinds: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,46 +71,76 @@ class Dataset:
     """The label of each of the file's own class ids."""
     problems: Sequence[str] = ()
     """What could not be read, each with its file."""
+    dropped: Sequence[str] = ()
+    """Boxes without area that were left out, each with its file."""
+    variant: Mapping[str, str] = field(default_factory=dict)
+    """Choices made in reading it, such as the level of fog."""
 
     def __len__(self) -> int:
         return len(self.samples)
 
+    def boxes(self) -> Boxes:
+        samples = [*self.samples, Sample(0, self.path, 0, 0)]  # the empty one gives the types
+        images = np.repeat(np.arange(len(samples)), [len(sample.labels) for sample in samples])
+        return Boxes(images, *map(np.concatenate, zip(*((s.boxes, s.labels, s.kinds) for s in samples), strict=True)))
+
     def counts(self) -> dict[str, int]:
         """Objects per class."""
-        labels = np.concatenate([np.zeros(0, np.int64), *(s.labels[s.kinds == Kind.OBJECT] for s in self.samples)])
+        boxes = self.boxes()
+        labels = boxes.labels[boxes.kinds == Kind.OBJECT]
         return dict(zip(self.classes, np.bincount(labels, minlength=len(self.classes)).tolist(), strict=True))
 
     def with_classes(self, classes: Sequence[str] | None = None, rename: Mapping[str, str] | None = None) -> Dataset:
         """The same images, with labels that index `classes`. Names match in any case; other boxes are dropped."""
-        new_names = {class_key(old): new for old, new in (rename or {}).items()}
-        names = [new_names.get(class_key(name), name) for name in self.classes]
-        unique = {class_key(name): name for name in reversed(names if classes is None else classes)}
-        classes = list(dict.fromkeys(unique[class_key(name)] for name in (names if classes is None else classes)))
-        position = {class_key(name): index for index, name in enumerate(classes)}
+        new_names = {name_key(old): new for old, new in (rename or {}).items()}
+        names = [new_names.get(name_key(name), name) for name in self.classes]
+        unique = {name_key(name): name for name in reversed(names if classes is None else classes)}
+        classes = list(dict.fromkeys(unique[name_key(name)] for name in (names if classes is None else classes)))
+        position = {name_key(name): index for index, name in enumerate(classes)}
         dropped = -2
-        table = np.array([*(position.get(class_key(name), dropped) for name in names), EVERY_CLASS])
-        samples = [sample.relabelled(labels := table[sample.labels], labels != dropped) for sample in self.samples]
+        table = np.array([*(position.get(name_key(name), dropped) for name in names), EVERY_CLASS])
+        samples = [s.keeping(table[s.labels] != dropped, table[s.labels], s.kinds) for s in self.samples]
         ids = {own: int(table[label]) for own, label in self.category_ids.items()}
         return dataclasses.replace(self, samples=samples, classes=tuple(classes), category_ids=ids)
 
-    def require_objects(self, found: Mapping[str, int]) -> None:
-        """Raise if a class has no object. `found` is what the files hold, for the message."""
-        missing = [name for name, count in self.counts().items() if not count]
-        if missing or not self.classes:
-            held = ", ".join(name for name, count in found.items() if count) or "no labelled object"
-            lacks = f"has no box of class {', '.join(map(repr, missing))}" if missing else "needs labels"
-            raise DaodError(f"{self.path}: {lacks}; it holds {held}")
+    def without_regions(self, *, use_difficult: bool) -> Dataset:
+        """Both papers' protocol: no crowd or DontCare regions, and difficult objects as targets in training."""
+        samples = [
+            s.keeping(s.kinds != Kind.CROWD, s.labels, np.zeros_like(s.kinds) if use_difficult else s.kinds)
+            for s in self.samples
+        ]
+        return dataclasses.replace(self, samples=samples)
+
+    def for_training(self, classes: Sequence[str] | None = None) -> Dataset:
+        """With labels for `classes`, each of which must have a box; by default, for all classes that have one."""
+        held = [name for name, count in self.counts().items() if count]
+        if not held:
+            raise DaodError(f"{self.path}: has no labelled box to learn from")
+        chosen = self.with_classes(classes or held)
+        if missing := [name for name, count in chosen.counts().items() if not count]:
+            raise DaodError(
+                f"{self.path}: has no box of class {', '.join(map(repr, missing))}; it has {', '.join(held)}"
+            )
+        return chosen
+
+    def for_testing(self, classes: Sequence[str]) -> Dataset:
+        """With labels for `classes`, at least one of which must have a box."""
+        chosen = self.with_classes(classes)
+        if not any(chosen.counts().values()):
+            held = ", ".join(name for name, count in self.counts().items() if count) or "no labels"
+            raise DaodError(f"{self.path}: has no box of {', '.join(classes)} to score against; it has {held}")
+        return chosen
 
     def unlabelled(self) -> Dataset:
         """The images alone, in an order that no label file has a say in."""
-        ordered = sorted(self.samples, key=lambda sample: sample.path)
-        return Dataset(self.path, "images", [Sample(i, s.path, s.width, s.height) for i, s in enumerate(ordered, 1)])
+        ordered = enumerate(sorted(self.samples, key=lambda sample: sample.path), 1)
+        samples = [Sample(number, s.path, s.width, s.height, digest=s.digest) for number, s in ordered]
+        return Dataset(self.path, self.format, samples, variant=self.variant)
 
     @cached_property
     def fingerprint(self) -> str:
         """Changes with any pixel, box or class, and not with where the files lie."""
         digest = hashlib.sha256(repr(self.classes).encode())
-        for sample in self.samples:
-            for part in (sample.path.read_bytes(), sample.boxes.tobytes(), sample.labels.tobytes(), sample.kinds.tobytes()):
-                digest.update(part)
+        for s in self.samples:
+            digest.update(b"".join([s.digest.encode(), s.boxes.tobytes(), s.labels.tobytes(), s.kinds.tobytes()]))
         return digest.hexdigest()[:16]

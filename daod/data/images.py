@@ -1,6 +1,6 @@
-"""Image files: finding them, and decoding them upright as 8-bit RGB."""
+"""Image files, decoded upright as 8-bit RGB."""
 
-import os
+import hashlib
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS is
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
-        if (size := os.stat(path).st_size) > MAX_BYTES:  # noqa: PTH116
+        if (size := path.stat().st_size) > MAX_BYTES:
             raise DaodError(f"{path}: has {size:,} bytes; the limit for an image is {MAX_BYTES:,}")
         with Image.open(path, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
@@ -36,18 +36,16 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise DaodError(f"{path}: is not a readable image: {error}") from error
 
 
-def read_size(path: Path, *, decode: bool = False) -> tuple[int, int]:
-    """Width and height when upright. With `decode`, a file whose pixels are damaged raises too."""
+def examine(path: Path) -> tuple[int, int, str]:
+    """Decode the file, so that damage shows, and give its upright width and height and a digest of its bytes."""
     with _opened(path) as image:
         width, height = image.size
-        # A PNG's getexif() decodes the pixels, in case the tag comes after them.
-        turned = (image.format != "PNG" or decode or "exif" in image.info) and image.getexif().get(
-            ExifTags.Base.Orientation
-        ) in (5, 6, 7, 8)
-        if decode:
-            image.draft(None, (1, 1))
-            image.load()
-    return (height, width) if turned and image.format != "TIFF" else (width, height)
+        image.draft(None, (1, 1))  # a JPEG is read to its end, at an eighth of the size
+        # Pillow turns a TIFF upright by itself.
+        turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        image.load()
+        digest = hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+    return (height, width, digest) if turned else (width, height, digest)
 
 
 def to_rgb(image: Image.Image) -> Image.Image:

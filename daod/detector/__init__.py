@@ -1,0 +1,1 @@
+"""The Faster R-CNN, its two networks, and its files."""

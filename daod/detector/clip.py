@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from daod.detector.conv import Conv, normal_
 from daod.detector.parts import STRIDE, Backbone, Maps, RegionHead, Restyle, unchanged
+from daod.detector.settings import DetectorSettings
 from daod_kernels import Backend, PromptTerms, prompt_logits, prompt_loss, roi_align
 
 BINS = 14
@@ -35,7 +36,9 @@ class Bottleneck(nn.Module):
 
 
 def _layer(inputs: int, planes: int, blocks: int, stride: int) -> nn.Sequential:
-    return nn.Sequential(Bottleneck(inputs, planes, stride), *(Bottleneck(4 * planes, planes, 1) for _ in range(blocks - 1)))
+    return nn.Sequential(
+        Bottleneck(inputs, planes, stride), *(Bottleneck(4 * planes, planes, 1) for _ in range(blocks - 1))
+    )
 
 
 class ClipBackbone(Backbone):
@@ -84,8 +87,9 @@ class ClipHead(RegionHead):
     text: Tensor
     """`[classes + 1, D]`. The background's row is zero, and so is its logit."""
 
-    def __init__(self, width: int, classes: int) -> None:
+    def __init__(self, settings: DetectorSettings) -> None:
         super().__init__()
+        width, classes = settings.width, len(settings.classes)
         self.layer4 = _layer(16 * width, 8 * width, 3, 2)
         self.attnpool = AttentionPool(32 * width, 16 * width)
         self.regressor = nn.Linear(16 * width, 4)
@@ -114,7 +118,9 @@ class ClipHead(RegionHead):
         return self.regressor(embeddings)[:, None].expand(-1, len(self.text) - 1, -1)
 
     def class_loss(self, embeddings: Tensor, labels: Tensor, kernels: Backend) -> Tensor:
-        return prompt_loss(embeddings, self.text.expand(2, -1, -1), labels, weights=SOURCE_HEAD_ALONE, backend=kernels)[0]
+        return prompt_loss(embeddings, self.text.expand(2, -1, -1), labels, weights=SOURCE_HEAD_ALONE, backend=kernels)[
+            0
+        ]
 
 
 def from_open_clip(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -127,7 +133,9 @@ def from_open_clip(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         conv = f"{part}." + re.sub(r"downsample\.\d", "downsample", layer.replace("bn", "conv"))
         if not re.search(r"bn\d|downsample\.1", layer):
             renamed[f"{conv}.{kind}"] = tensor
-        elif kind == "running_var" and all(f"{layer}.{other}" in visual for other in ("weight", "bias", "running_mean")):
+        elif kind == "running_var" and all(
+            f"{layer}.{other}" in visual for other in ("weight", "bias", "running_mean")
+        ):
             scale = renamed[f"{conv}.scale"] = visual[f"{layer}.weight"] * (tensor.float() + NORM_EPSILON).rsqrt()
             renamed[f"{conv}.bias"] = visual[f"{layer}.bias"] - visual[f"{layer}.running_mean"] * scale
     return renamed

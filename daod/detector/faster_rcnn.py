@@ -39,7 +39,7 @@ class FasterRcnn(nn.Module):
         backbone, head = NETWORKS[settings.network]
         self.backbone: Backbone = backbone(settings.width)
         self.rpn = Rpn(self.backbone.channels["top"], settings.rpn)
-        self.head: RegionHead = head(settings.width, len(settings.classes))
+        self.head: RegionHead = head(settings)
 
     @property
     def device(self) -> torch.device:
@@ -49,7 +49,9 @@ class FasterRcnn(nn.Module):
         """`count` of the proposals and true boxes, balanced between foreground and background; or all that have a label."""
         boxes = torch.cat([proposals, objects.boxes])
         matches = match(boxes, objects, FOREGROUND_IOU, FOREGROUND_IOU)
-        limits = (int((matches != IGNORED).sum()), 1.0) if count is None else (count, self.settings.head.foreground_fraction)
+        limits = (
+            (int((matches != IGNORED).sum()), 1.0) if count is None else (count, self.settings.head.foreground_fraction)
+        )
         foreground, background = balanced(matches >= 0, matches == BACKGROUND, *limits)
         labels = F.pad(objects.labels[matches[foreground]], (0, len(background)), value=len(self.settings.classes))
         return Regions(boxes[torch.cat([foreground, background])], labels, objects.boxes[matches[foreground]])

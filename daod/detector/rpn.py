@@ -13,7 +13,7 @@ from daod.detector.conv import Conv, normal_
 from daod.detector.parts import STRIDE
 from daod.detector.settings import RpnSettings
 
-LOW_IOU, HIGH_IOU, NMS_IOU = 0.3, 0.7, 0.7
+NEGATIVE_IOU, NMS_IOU = 0.3, 0.7
 SAMPLES = 256
 UNIT_WEIGHTS = (1.0, 1.0)
 
@@ -30,8 +30,9 @@ class Rpn(nn.Module):
         super().__init__()
         self.settings = settings
         shapes = len(settings.anchor_sizes) * len(settings.anchor_ratios)
-        self.conv = Conv(channels, channels, 3)
-        self.objectness, self.regressor = Conv(channels, shapes, 1), Conv(channels, 4 * shapes, 1)
+        hidden = settings.channels or channels
+        self.conv = Conv(channels, hidden, 3)
+        self.objectness, self.regressor = Conv(hidden, shapes, 1), Conv(hidden, 4 * shapes, 1)
         for layer in (self.conv, self.objectness, self.regressor):
             normal_(layer, 0.01)
 
@@ -47,6 +48,9 @@ class Rpn(nn.Module):
         return torch.cat([centres - half, centres + half], 2).flatten(0, 1)
 
     def forward(self, top: Tensor) -> RpnOutput:
+        if self.settings.standardise:
+            top = top - top.mean((2, 3), keepdim=True)
+            top = top * (top.square().mean((1, 2, 3), keepdim=True) + 1e-5).rsqrt()
         hidden = self.hidden(top)
         objectness, deltas = (layer(hidden).permute(0, 2, 3, 1) for layer in (self.objectness, self.regressor))
         return RpnOutput(hidden, objectness.flatten(1), deltas.reshape(len(top), -1, 4), self.anchors(top))
@@ -63,7 +67,9 @@ class Rpn(nn.Module):
             proposals.append(boxes[nms(boxes, scores, NMS_IOU)[: counts[1]]])
         return proposals
 
-    def losses(self, output: RpnOutput, sizes: Sequence[tuple[int, int]], truth: Sequence[Objects]) -> dict[str, Tensor]:
+    def losses(
+        self, output: RpnOutput, sizes: Sequence[tuple[int, int]], truth: Sequence[Objects]
+    ) -> dict[str, Tensor]:
         """The two RPN terms of RPA's Eq. 2, each over the sampled anchors."""
         class_loss = box_loss = output.objectness.new_zeros(())
         sampled = 0
@@ -72,7 +78,7 @@ class Rpn(nn.Module):
             if self.settings.ignore_border_anchors:
                 inside = (anchors == clip_boxes_to_image(anchors, size)).all(1)
                 anchors, objectness, deltas = anchors[inside], objectness[inside], deltas[inside]
-            matches = match(anchors, objects, LOW_IOU, HIGH_IOU, keep_best=True)
+            matches = match(anchors, objects, NEGATIVE_IOU, self.settings.positive_iou, keep_best=True)
             positive, negative = balanced(matches >= 0, matches == BACKGROUND, SAMPLES, 0.5)
             sampled += len(positive) + len(negative)
             class_loss = class_loss + F.softplus(-objectness[positive]).sum() + F.softplus(objectness[negative]).sum()

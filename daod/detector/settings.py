@@ -11,6 +11,11 @@ CLIP_WEIGHTS = "timm/resnet50_clip.openai"
 class RpnSettings:
     anchor_sizes: tuple[float, ...]
     anchor_ratios: tuple[float, ...] = (0.5, 1.0, 2.0)
+    channels: int | None = None
+    """Of the hidden layer; by default, as many as the backbone's map has."""
+    standardise: bool = False
+    """Centre each channel of an image's map, and scale all to variance 1: CLIP's maps vary little around large means."""
+    positive_iou: float = 0.7
     ignore_border_anchors: bool = False
     smooth_l1_beta: float = 0.0
     train_proposals: tuple[int, int]
@@ -24,6 +29,7 @@ class HeadSettings:
     """Regions per training image."""
     foreground_fraction: float = 0.25
     smooth_l1_beta: float = 0.0
+    dropout: float = 0.0
     min_score: float
     nms_iou: float
     detections: int = 100

@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 
-import open_clip
 import torch
 import torch.nn.functional as F
-from open_clip.transformer import QuickGELU, TextTransformer
 from torch import Tensor, nn
 
 from daod.errors import DaodError
@@ -42,10 +40,18 @@ class PromptTree(nn.Module):
 class TextEncoder(nn.Module):
     def __init__(self, width: int) -> None:
         """`width` is the image encoder's: 64 gives the text encoder of OpenAI's RN50, with its quick GELU."""
+        import open_clip  # takes seconds, which runs without a text head need not wait for
+        from open_clip.transformer import QuickGELU, TextTransformer
+
         super().__init__()
+        self.templates = open_clip.OPENAI_IMAGENET_TEMPLATES
         self.token_width = 8 * width
         self.model = TextTransformer(
-            width=8 * width, heads=max(width // 8, 1), layers=12 * width // 64 or 1, output_dim=16 * width, act_layer=QuickGELU
+            width=8 * width,
+            heads=max(width // 8, 1),
+            layers=max(12 * width // 64, 2),
+            output_dim=16 * width,
+            act_layer=QuickGELU,
         )
         self.tokenizer = open_clip.SimpleTokenizer()
         self.requires_grad_(False).eval()
@@ -66,12 +72,11 @@ class TextEncoder(nn.Module):
         x = self.model.transformer((x + self.model.positional_embedding[tree.depths])[None], attn_mask=tree.mask)[0]
         return self.model.ln_final(x[tree.ends]) @ self.model.text_projection
 
-    def fixed_head(self, classes: Sequence[str], template: str | None) -> Tensor:
-        """`[classes + 1, D]` with a zero background row. Without a template, the mean over the name and CLIP's 80."""
+    def fixed_head(self, classes: Sequence[str]) -> Tensor:
+        """`[classes + 1, D]` with a zero background row: each class's mean over its name and CLIP's 80 templates."""
         rows = []
         for name in map(spoken, classes):
-            texts = [template.replace("[class]", name)] if template else [name]
-            texts += [] if template else [fill(name) for fill in open_clip.OPENAI_IMAGENET_TEMPLATES]
+            texts = [name, *(fill(name) for fill in self.templates)]
             tree = PromptTree([self.prompt(text) for text in texts]).to(self.model.text_projection.device)
             rows.append(self(tree).mean(0))
         return F.pad(F.normalize(torch.stack(rows)), (0, 0, 0, 1))

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from daod.detector.conv import Conv, normal_
 from daod.detector.parts import STRIDE, Backbone, Maps, RegionHead, Restyle, unchanged
+from daod.detector.settings import DetectorSettings
 from daod_kernels import Backend, roi_align
 
 BINS = 7
@@ -39,8 +40,9 @@ class VggBackbone(Backbone):
 
 
 class VggHead(RegionHead):
-    def __init__(self, width: int, classes: int) -> None:
+    def __init__(self, settings: DetectorSettings) -> None:
         super().__init__()
+        width, classes, self.dropout = settings.width, len(settings.classes), settings.head.dropout
         self.fc6, self.fc7 = nn.Linear(8 * width * BINS**2, 64 * width), nn.Linear(64 * width, 64 * width)
         self.classifier, self.regressor = nn.Linear(64 * width, classes + 1), nn.Linear(64 * width, 4 * classes)
         normal_(self.classifier, 0.01)
@@ -51,8 +53,8 @@ class VggHead(RegionHead):
         return roi_align(top, boxes, BINS, 1 / STRIDE, backend=kernels)
 
     def dense(self, pooled: Tensor) -> Tensor:
-        hidden = F.dropout(self.fc6(pooled.flatten(1)).relu(), 0.5, self.training)
-        return F.dropout(self.fc7(hidden).relu(), 0.5, self.training)
+        hidden = F.dropout(self.fc6(pooled.flatten(1)).relu(), self.dropout, self.training)
+        return F.dropout(self.fc7(hidden).relu(), self.dropout, self.training)
 
     def embed(self, top: Tensor, boxes: Sequence[Tensor], kernels: Backend) -> Tensor:
         return self.dense(self.pool(top, boxes, kernels))

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +11,9 @@ from daod import tensor_files
 from daod.detector import clip, vgg
 from daod.detector.faster_rcnn import NEW_LAYERS, FasterRcnn
 from daod.detector.settings import CLIP_WEIGHTS, VGG16_WEIGHTS, DetectorSettings
+from daod.detector.text import TextEncoder
 from daod.errors import DaodError
 from daod_kernels import Backend
-
-if TYPE_CHECKING:
-    from daod.detector.text import TextEncoder
 
 HUB_FILES = {VGG16_WEIGHTS: "model.safetensors", CLIP_WEIGHTS: "open_clip_model.safetensors"}
 
@@ -59,6 +56,12 @@ def _published(path: Path) -> dict[str, Tensor]:
     return {name.removeprefix("module."): tensor for name, tensor in tensor_files.read_tensors(path)[0].items()}
 
 
+def width_of(weights: str) -> int:
+    """The width of the network that these weights belong to."""
+    found = {} if weights in HUB_FILES else _published(locate(weights))
+    return next((len(found[name]) for name in ("features.0.weight", "visual.conv3.weight") if name in found), 64)
+
+
 def pretrained_detector(settings: DetectorSettings, path: Path, kernels: Backend) -> FasterRcnn:
     detector = FasterRcnn(settings, kernels)
     rename = vgg.from_timm if settings.network == "vgg16" else clip.from_open_clip
@@ -66,9 +69,7 @@ def pretrained_detector(settings: DetectorSettings, path: Path, kernels: Backend
     return detector
 
 
-def pretrained_text_encoder(width: int, path: Path) -> "TextEncoder":
-    from daod.detector.text import TextEncoder  # open_clip takes seconds to import
-
+def pretrained_text_encoder(width: int, path: Path) -> TextEncoder:
     encoder = TextEncoder(width)
     fill(encoder.model, _published(path), path)
     return encoder
@@ -79,8 +80,8 @@ def save_model(detector: FasterRcnn, path: Path) -> None:
 
 
 def load_model(path: Path, kernels: Backend = "auto") -> FasterRcnn:
-    """The detector in a model file, on the CPU and in evaluation mode."""
-    tensors, header = tensor_files.load(path, "model")
+    """The detector in a model file or a checkpoint, on the CPU and in evaluation mode."""
+    tensors, header = tensor_files.load(path, "model", "checkpoint")
     try:
         with torch.device("meta"):
             detector = FasterRcnn(DetectorSettings.from_json(header["settings"]), kernels)

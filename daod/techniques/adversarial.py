@@ -10,18 +10,22 @@ from torch import Tensor, nn
 from daod.detector.conv import Conv, normal_
 from daod.training.stage import Context, Step, Technique, TechniqueSettings
 
+LOG_LOSS = ("image", "patch")
+
 
 @dataclass(frozen=True)
 class Discriminator:
     map: str
     """The backbone's map that it reads."""
-    design: Literal["pixel", "image", "normalised pixel"]
-    """RPA's D1, RPA's D2 and D3, or DA-Pro's. `image` has a log loss; the others have a squared error per position."""
+    design: Literal["pixel", "normalised pixel", "image", "patch"]
+    """RPA's D1 and DA-Pro's, with a squared error per position; and the two forms of RPA's D2 and D3, with a log loss."""
     weight: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class Adversarial(TechniqueSettings):
+    cost = 0.6
+
     discriminators: tuple[Discriminator, ...]
     weight: float = 1.0
     """λ1 of RPA's Eq. 3."""
@@ -44,10 +48,17 @@ class ReverseGradient(torch.autograd.Function):
 
 def _network(design: str, channels: int) -> nn.Sequential:
     layers: list[nn.Module] = []
-    if design == "image":
+    if design in LOG_LOSS:
         for inputs, outputs in ((channels, channels), (channels, channels // 4), (channels // 4, channels // 4)):
             norm = nn.BatchNorm2d(outputs, track_running_stats=False)
-            layers += [Conv(inputs, outputs, 3, 2, bias=False), norm, nn.ReLU(), nn.Dropout()]
+            layers += [
+                Conv(inputs, outputs, 3, 2 if design == "image" else 1, bias=False),
+                norm,
+                nn.ReLU(),
+                nn.Dropout(),
+            ]
+        if design == "patch":
+            return nn.Sequential(*layers, Conv(channels // 4, 1, 3))
         return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels // 4, 1))
     normalised = design == "normalised pixel"
     for outputs in (channels, channels // 2):
@@ -78,7 +89,7 @@ class AdversarialAlignment(Technique):
         for discriminator in self.settings.discriminators:
             for domain, (name, seen) in enumerate((("source", step.source), ("target", step.target))):
                 logits = self.networks[discriminator.map](ReverseGradient.apply(seen.maps[discriminator.map]))
-                if discriminator.design == "image":
+                if discriminator.design in LOG_LOSS:
                     loss = F.binary_cross_entropy_with_logits(logits, torch.full_like(logits, domain))
                 else:
                     loss = (logits.sigmoid() - domain).square().mean()

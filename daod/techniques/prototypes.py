@@ -23,6 +23,8 @@ STARTING_PROPOSALS = 100
 
 @dataclass(frozen=True, kw_only=True)
 class Prototypes(TechniqueSettings):
+    cost = 0.8
+
     weight: float = 0.1
     """λ2 of Eq. 7, for each domain."""
     margin: float = 0.0
@@ -73,8 +75,12 @@ class PrototypeAlignment(Technique):
     def _label(self, steps: range) -> None:
         """Pseudo-label the target views that these steps will see."""
         context, settings = self.context, self.settings
-        views = [view for n in track(steps, "Pseudo-labels") for view in context.detector.detect(Step(context, n).target)]
-        self.pseudo_labels.replace(steps.start * context.stage.views.batch, views, settings.keep_fraction, settings.min_score)
+        views = [
+            view for n in track(steps, "Pseudo-labels") for view in context.detector.detect(Step(context, n).target)
+        ]
+        self.pseudo_labels.replace(
+            steps.start * context.stage.views.batch, views, settings.keep_fraction, settings.min_score
+        )
 
     def _pseudo_objects(self, number: int) -> list[Objects]:
         batch = self.context.stage.views.batch
@@ -116,11 +122,19 @@ class PrototypeAlignment(Technique):
         if settings.grad_cam and len(classes):
             chosen = [some[labels >= 0] for some, labels in zip(boxes, by_image, strict=True)]
             cam = seen.top.new_zeros(len(classes), BINS, BINS)
-            cam[foreground] = grad_cam(self.head, self.head.pool(seen.top.detach(), chosen, detector.kernels), classes[foreground])
+            cam[foreground] = grad_cam(
+                self.head, self.head.pool(seen.top.detach(), chosen, detector.kernels), classes[foreground]
+            )
         options = {"cam": cam, "margin": settings.margin, "backend": detector.kernels}
         if settings.fused:
             return roi_prototype_loss(
-                seen.rpn.hidden, boxes, foreground, self.prototypes, output_size=BINS, spatial_scale=1 / STRIDE, **options
+                seen.rpn.hidden,
+                boxes,
+                foreground,
+                self.prototypes,
+                output_size=BINS,
+                spatial_scale=1 / STRIDE,
+                **options,
             )
         features = detector.rpn.hidden(self.head.pool(seen.top, boxes, detector.kernels))
         return prototype_loss(features, foreground, self.prototypes, **options)

@@ -33,7 +33,9 @@ class PseudoLabels(nn.Module):
         """Keep the best of what was detected in the views from position `first` on."""
         boxes, labels, scores = (torch.cat(parts).cpu() for parts in zip(*views, strict=True))
         positions = first + torch.repeat_interleave(torch.tensor([len(view.scores) for view in views]))
-        kept = keep_top_fraction(scores, labels, fraction, min_score) & ((boxes[:, 2:] - boxes[:, :2]).amin(1) > MIN_SIDE)
+        kept = keep_top_fraction(scores, labels, fraction, min_score) & (
+            (boxes[:, 2:] - boxes[:, :2]).amin(1) > MIN_SIDE
+        )
         self.rows = torch.column_stack([positions, boxes.double(), labels])[kept]
 
     def objects(self, position: int, device: torch.device) -> Objects:

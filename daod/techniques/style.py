@@ -1,6 +1,5 @@
 """Two label-free ways to give source images the look of the step's target images."""
 
-import itertools
 from dataclasses import dataclass
 
 import torch
@@ -9,14 +8,13 @@ from torch import Tensor
 from daod.training.stage import Context, Step, Technique, TechniqueSettings
 
 
-def match_histograms(image: Tensor, reference: Tensor) -> Tensor:
-    """Map each channel of a `[3, H, W]` byte image, keeping its order, onto the distribution of `reference`."""
-    channels = []
-    for channel, wanted in zip(image, reference, strict=True):
-        own, other = (part.flatten().bincount(minlength=256).double() / part.numel() for part in (channel, wanted))
-        table = torch.searchsorted(other.cumsum(0), own.cumsum(0) - own / 2).clamp_max(255)
-        channels.append(table.to(torch.uint8)[channel.long()])
-    return torch.stack(channels)
+def histogram_table(image: Tensor, reference: Tensor) -> Tensor:
+    """`[3, 256]`: the rising map of byte values that gives each channel of `image` the distribution of `reference`."""
+    own, other = (
+        torch.stack([channel.flatten().bincount(minlength=256) for channel in some]).double() / some[0].numel()
+        for some in (image, reference)
+    )
+    return torch.searchsorted(other.cumsum(1), own.cumsum(1) - own / 2).clamp_max(255).to(torch.uint8)
 
 
 def adain(content: Tensor, style: Tensor) -> Tensor:
@@ -41,7 +39,13 @@ class Histograms(TechniqueSettings):
 
 class HistogramTransfer(Technique):
     def prepare(self, step: Step) -> None:
-        step.source.images = list(map(match_histograms, step.source.images, itertools.cycle(step.target.images)))
+        # Whole images give the map: a crop of sky would flatten a street.
+        pairs = zip(step.source_examples, step.target_examples, strict=True)
+        tables = [histogram_table(source.uncropped, target.uncropped) for source, target in pairs]
+        step.source.images = [
+            table.to(image.device).gather(1, image.flatten(1).long()).view(image.shape)
+            for table, image in zip(tables, step.source.images, strict=True)
+        ]
 
 
 @dataclass(frozen=True)

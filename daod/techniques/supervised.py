@@ -10,6 +10,7 @@ from daod.training.stage import Context, Step, Technique, TechniqueSettings
 @dataclass(frozen=True)
 class Supervised(TechniqueSettings):
     uses_target = False
+    cost = 1.0
 
     def build(self, context: Context) -> Technique:
         return DetectionLoss(context)

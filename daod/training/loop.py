@@ -6,16 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from daod.detector.faster_rcnn import NEW_LAYERS
 from daod.errors import DaodError
 from daod.progress import say, track
-from daod.training.stage import Context, Step, Technique
+from daod.training.stage import Context, Step, Technique, seed_torch
 
 MAX_BAD_STEPS = 5
-
-
-def seed_torch(*numbers: int) -> None:
-    torch.manual_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
 
 
 class Trainer(nn.Module):
@@ -29,11 +24,11 @@ class Trainer(nn.Module):
         built = {type(settings).__name__: settings.build(context) for settings in stage.techniques}
         self.techniques: Mapping[str, Technique] = nn.ModuleDict(built).to(self.detector.device)  # type: ignore[assignment]
         self.optimizers = [found for technique in built.values() if (found := technique.optimizer())]
+        by_rate: dict[float, list[nn.Parameter]] = {}
         for name, parameter in self.detector.named_parameters():
-            parameter.requires_grad_(not name.startswith(solver.frozen))
-        for new, rate in ((True, solver.rate), (False, solver.pretrained_rate)):
-            group = [p for name, p in self.detector.named_parameters() if p.requires_grad and name.startswith(NEW_LAYERS) == new]
-            self.optimizers += [solver.optimizer(group, rate)] if group else []
+            by_rate.setdefault(solver.rate_of(name), []).append(parameter)
+            parameter.requires_grad_(solver.rate_of(name) > 0)
+        self.optimizers += [solver.optimizer(group, rate) for rate, group in by_rate.items() if rate]
         self.next_step, self.bad_steps, self.mean_loss = stage.steps.start, 0, 0.0
 
     def losses(self, number: int) -> dict[str, Tensor]:
@@ -67,7 +62,9 @@ class Trainer(nn.Module):
 
     def _skip(self, number: int, losses: Mapping[str, Tensor]) -> None:
         context = self.context
-        names = ", ".join(f"the loss {name!r}" for name, loss in losses.items() if not loss.isfinite()) or "the gradient"
+        names = (
+            ", ".join(f"the loss {name!r}" for name, loss in losses.items() if not loss.isfinite()) or "the gradient"
+        )
         feeds = (context.source, context.target) if context.stage.uses_target else (context.source,)
         images = ", ".join(str(feed.dataset.samples[view.index].path) for feed in feeds for view in feed.views(number))
         fault = f"{names} is not finite at step {number} of stage {context.stage.name!r}, on {images}"
@@ -79,7 +76,9 @@ class Trainer(nn.Module):
     def run(self, title: str) -> Iterator[None]:
         """Train to the end of the stage, yielding between steps, where the state can be saved."""
         self.train()
-        for number in track(range(self.next_step, self.context.stage.steps.stop), title, lambda: f"loss {self.mean_loss:.3f}"):
+        for number in track(
+            range(self.next_step, self.context.stage.steps.stop), title, lambda: f"loss {self.mean_loss:.3f}"
+        ):
             self.step(number)
             self.next_step = number + 1
             yield

@@ -8,26 +8,29 @@ from typing import Literal
 import torch
 from torch import nn
 
+FROZEN_DETECTOR = (("", 0.0),)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Solver:
     kind: Literal["sgd", "adamw"]
     rate: float
-    """The learning rate of new layers."""
-    pretrained_rate: float
+    layer_rates: tuple[tuple[str, float], ...] = ()
+    """Other rates for the detector's parameters, by the first prefix that their name has. A rate of 0 freezes them."""
     weight_decay: float
     warm_up: float = 0.0
     """The part of the schedule over which the rate climbs from a thousandth."""
     decay: Literal["none", "step", "cosine"] = "none"
     """`step` divides the rate by ten after five eighths of the schedule: 50,000 of RPA's 80,000 steps."""
     max_norm: float = math.inf
-    frozen: tuple[str, ...] = ()
-    """Prefixes of the detector's parameters that do not train; the empty prefix freezes all."""
+
+    def rate_of(self, name: str) -> float:
+        return next((rate for prefix, rate in self.layer_rates if name.startswith(prefix)), self.rate)
 
     def optimizer(self, parameters: Iterable[nn.Parameter], rate: float) -> torch.optim.Optimizer:
         if self.kind == "sgd":
             return torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=self.weight_decay, fused=True)
-        return torch.optim.AdamW(parameters, rate, weight_decay=self.weight_decay, fused=True)
+        return torch.optim.AdamW(parameters, rate, betas=(0.9, 0.99), weight_decay=self.weight_decay, fused=True)
 
     def factor(self, step: int, length: int) -> float:
         """What multiplies every rate at `step` of a schedule of `length` steps."""

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,10 +18,16 @@ from daod.training.solver import Solver
 from daod.training.views import Example, Feed, ViewSettings
 
 
+def seed_torch(*numbers: int) -> None:
+    torch.manual_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
+
+
 class TechniqueSettings:
     """The base of each technique's settings, which are a frozen dataclass."""
 
     uses_target: ClassVar[bool] = True
+    cost: ClassVar[float] = 0.0
+    """Roughly the time that it adds to a step, where the detection loss takes 1. It only serves estimates."""
 
     def build(self, context: Context) -> Technique:
         raise NotImplementedError
@@ -41,14 +48,16 @@ class Stage:
     def uses_target(self) -> bool:
         return any(technique.uses_target for technique in self.techniques)
 
+    @property
+    def cost(self) -> float:
+        return sum(technique.cost for technique in self.techniques)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     detector: DetectorSettings
     weights: str
     """A safetensors file, or the name of a published repository."""
-    fixed_prompt: str | None = None
-    """For a text head: a template with `[class]` in it, or None for the mean over CLIP's templates."""
     stages: tuple[Stage, ...]
 
 
@@ -74,21 +83,24 @@ class Step:
     number: int
 
     @cached_property
-    def _source_examples(self) -> list[Example]:
+    def source_examples(self) -> list[Example]:
         return self.context.source.examples(self.number, self.context.detector.device)
+
+    @cached_property
+    def target_examples(self) -> list[Example]:
+        return self.context.target.examples(self.number, self.context.detector.device)
 
     @property
     def truth(self) -> list[Objects]:
-        return [example.objects for example in self._source_examples]
+        return [example.objects for example in self.source_examples]
 
     @cached_property
     def source(self) -> Pass:
-        return Pass(self.context.detector, [example.image for example in self._source_examples])
+        return Pass(self.context.detector, [example.image for example in self.source_examples])
 
     @cached_property
     def target(self) -> Pass:
-        examples = self.context.target.examples(self.number, self.context.detector.device)
-        return Pass(self.context.detector, [example.image for example in examples])
+        return Pass(self.context.detector, [example.image for example in self.target_examples])
 
 
 class Technique(nn.Module):

@@ -38,11 +38,13 @@ class View(NamedTuple):
 class Example(NamedTuple):
     image: Tensor
     objects: Objects
+    uncropped: Tensor  # stays on the CPU
 
 
 def render(sample: Sample, view: View) -> Example:
     left, top, right, bottom = view.window
-    image = load_resized(sample.path, view.size)[:, top:bottom, left:right]
+    uncropped = load_resized(sample.path, view.size)
+    image = uncropped[:, top:bottom, left:right]
     whole = sample.boxes * np.tile(np.divide(view.size, (sample.width, sample.height)), 2) - (left, top, left, top)
     boxes = whole.clip(0, (right - left, bottom - top) * 2)
     if view.flipped:
@@ -52,7 +54,9 @@ def render(sample: Sample, view: View) -> Example:
     seen = sides.min(1) >= 1
     counts = seen & (sample.kinds == Kind.OBJECT) & (sides.prod(1) >= MIN_VISIBLE * whole_sides.prod(1))
     corners = torch.from_numpy(boxes).float()
-    return Example(image, Objects(corners[counts], torch.from_numpy(sample.labels[counts]), corners[seen & ~counts]))
+    return Example(
+        image, Objects(corners[counts], torch.from_numpy(sample.labels[counts]), corners[seen & ~counts]), uncropped
+    )
 
 
 class Feed:
@@ -86,7 +90,7 @@ class Feed:
         ahead = range(step, step + (2 if device.type == "cpu" else 8))
         self._coming = {later: self._coming.get(later) or self._submit(later) for later in ahead}
         examples = [future.result() for future in self._coming[step]]
-        return [Example(image.to(device), objects.to(device)) for image, objects in examples]
+        return [Example(image.to(device), objects.to(device), uncropped) for image, objects, uncropped in examples]
 
 
 @functools.lru_cache(maxsize=8)

@@ -49,12 +49,20 @@ def _without_autocast(function: Callable[..., Any], first: Tensor, *args: Any) -
 class Operator:
     """`torch.ops.daod.<name>` and its gradient, from the `forward` and `backward` of the folder `<name>`.
 
-    `forward(*arguments)` returns a list: the result, then what the backward pass reuses.
+    `forward(*arguments)` returns a list: the result, then what the backward pass reuses (the result too, if `reuses_result`).
     `backward(grad, reused, needs, *arguments)` returns one gradient for each of the first `differentiable` arguments,
     None where `needs` is false. Tensor arguments come first. `outputs(*arguments)` allocates what `forward` returns.
     """
 
-    def __init__(self, name: str, arguments: str, *, differentiable: int, outputs: Callable[..., list[Tensor]]) -> None:
+    def __init__(
+        self,
+        name: str,
+        arguments: str,
+        *,
+        differentiable: int,
+        outputs: Callable[..., list[Tensor]],
+        reuses_result: bool = False,
+    ) -> None:
         tensors = arguments.count("Tensor")
 
         def forward(*args: Any) -> list[Tensor]:
@@ -65,7 +73,7 @@ class Operator:
             return [_like(args[i], grads[i]) for i, need in enumerate(needs) if need]
 
         def save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-            ctx.save_for_backward(*inputs[:tensors], *output[1:])
+            ctx.save_for_backward(*inputs[:tensors], *output[0 if reuses_result else 1 :])
             ctx.constants = inputs[tensors:]
             ctx.mark_non_differentiable(*output[1:])
             ctx.set_materialize_grads(False)

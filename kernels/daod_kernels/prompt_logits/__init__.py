@@ -14,7 +14,11 @@ def empty_outputs(features: Tensor, text: Tensor, temperature: float) -> list[Te
 
 
 _operator = Operator(
-    "prompt_logits", "Tensor features, Tensor text, float temperature", differentiable=2, outputs=empty_outputs
+    "prompt_logits",
+    "Tensor features, Tensor text, float temperature",
+    differentiable=2,
+    outputs=empty_outputs,
+    reuses_result=True,
 )
 
 

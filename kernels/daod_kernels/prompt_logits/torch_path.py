@@ -19,19 +19,17 @@ def forward(features: Tensor, text: Tensor, temperature: float) -> list[Tensor]:
     return [logits, feature_scale, prompt_scale]
 
 
-def _through_norm(grad: Tensor, rows: Tensor, scale: Tensor) -> Tensor:
-    """Remove from each row of `grad` its part along the same row of `rows`: length does not change a cosine."""
-    along = torch.einsum("rd,rd->r", grad, rows).mul_(scale.square())
-    return grad.addcmul_(rows, along[:, None], value=-1)
-
-
 def backward(
     grad: Tensor, reused: list[Tensor], needs: list[bool], features: Tensor, text: Tensor, temperature: float
 ) -> list[Tensor | None]:
-    feature_scale, prompt_scale = reused
+    """Length does not change a cosine, so each gradient loses its part along its own row: `sum(grad * logits)` of it."""
+    logits, feature_scale, prompt_scale = reused
     features, prompts = features.to(grad.dtype), text.flatten(0, 1).to(grad.dtype)
+    along = (grad * logits).flatten(1)
     scaled = (grad.flatten(1) * feature_scale[:, None]).mul_(prompt_scale / temperature)
-    return [
-        _through_norm(scaled @ prompts, features, feature_scale) if needs[0] else None,
-        _through_norm(scaled.T @ features, prompts, prompt_scale).view(text.shape) if needs[1] else None,
-    ]
+    grad_features = grad_text = None
+    if needs[0]:
+        grad_features = (features * along.sum(1).mul_(feature_scale.square()).neg_()[:, None]).addmm_(scaled, prompts)
+    if needs[1]:
+        grad_text = (prompts * along.sum(0).mul_(prompt_scale.square()).neg_()[:, None]).addmm_(scaled.T, features)
+    return [grad_features, None if grad_text is None else grad_text.view(text.shape)]

@@ -93,6 +93,8 @@ def prompt_loss(
         teacher = teacher.detach()
     if text.shape[1] == 0:
         raise ValueError("text must hold at least one class")
+    if len(weights) != len(PromptTerms._fields):
+        raise ValueError(f"weights must be a PromptTerms, with one weight for each term, not {weights}")
     check_temperature(temperature)
     constants = (float(temperature), float(threshold), float(gamma), float(background_weight))
     outputs = _operator(features, text, labels, teacher, [float(w) for w in weights], *constants, backend=backend)

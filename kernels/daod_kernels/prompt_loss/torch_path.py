@@ -85,4 +85,6 @@ def backward(
     grad_logits = (softmax * scaled[:, :2]).scatter_add_(2, label, -scaled[:, 2:])
     if teacher is not None and weights[7]:
         grad_logits[:, 1].addcmul_(softmax[:, 1] - logits[:, 2].softmax(1), ~source[:, None] * scales[2] * weights[7])
-    return cosine.backward(grad_logits, [feature_scale, prompt_scale[: 2 * classes]], needs, features, text, temperature)
+    return cosine.backward(
+        grad_logits, [logits[:, :2], feature_scale, prompt_scale[: 2 * classes]], needs, features, text, temperature
+    )

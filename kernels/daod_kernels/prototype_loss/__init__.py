@@ -9,9 +9,9 @@ from daod_kernels.dispatch import Backend, Operator, sum_dtype
 
 
 def empty_outputs(features: Tensor, prototypes: Tensor, cam: Tensor | None, labels: Tensor, *_: Any) -> list[Tensor]:
-    """The loss; the pooled rows; the inverse norms of those and of the prototypes; the loss's slope by each cosine."""
+    """The loss; the pooled rows; their cosines, with both inverse norms; and the loss's slope by each cosine."""
     rows = labels.shape[0]
-    shapes = [(), (rows, features.shape[1]), (rows,), (2,), (rows, 1, 2)]
+    shapes = [(), (rows, features.shape[1]), (rows, 1, 2), (rows,), (2,), (rows, 1, 2)]
     return [features.new_empty(shape, dtype=sum_dtype(features)) for shape in shapes]
 
 

@@ -20,14 +20,14 @@ def contrast(pooled: Tensor, prototypes: Tensor, labels: Tensor, margin: float) 
     count = (rows / rows).mul_(len(labels))  # NaN for a label that is neither 0 nor 1
     excess = torch.where(own, 1 - cosines, (cosines - margin).clamp_min_(0))
     slopes = torch.where(own, -1.0, excess.sign()).div_(count)
-    return [excess.div_(count).sum(), pooled, row_scale, prototype_scale, slopes]
+    return [excess.div_(count).sum(), pooled, cosines, row_scale, prototype_scale, slopes]
 
 
 def contrast_backward(grad: Tensor, reused: list[Tensor], needs: list[bool], prototypes: Tensor) -> list[Tensor | None]:
     """The gradients of the pooled rows and of the prototypes, given which of features, prototypes and cam need one."""
-    pooled, *scales, slopes = reused
+    pooled, *cosines, slopes = reused
     wanted = [needs[0] or needs[2], needs[1]]
-    grad_pooled, grad_prototypes = cosine.backward(slopes * grad, scales, wanted, pooled, prototypes[None], 1.0)
+    grad_pooled, grad_prototypes = cosine.backward(slopes * grad, cosines, wanted, pooled, prototypes[None], 1.0)
     return [grad_pooled, None if grad_prototypes is None else grad_prototypes[0]]
 
 
@@ -46,7 +46,9 @@ def _rows_times(vectors: Tensor, matrices: Tensor) -> Tensor:
     return torch.cat([_rows_times(some, narrow.to(some.dtype)) for some, narrow in parts])
 
 
-def forward(roi_features: Tensor, prototypes: Tensor, cam: Tensor | None, labels: Tensor, margin: float) -> list[Tensor]:
+def forward(
+    roi_features: Tensor, prototypes: Tensor, cam: Tensor | None, labels: Tensor, margin: float
+) -> list[Tensor]:
     pooled = _rows_times(_weights(roi_features, cam).flatten(1), roi_features.flatten(2).mT)
     return contrast(pooled, prototypes, labels, margin)
 

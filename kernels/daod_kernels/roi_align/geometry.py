@@ -1,6 +1,7 @@
 """What both back ends of RoIAlign take and return."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import NamedTuple
 
 import torch
@@ -22,10 +23,10 @@ class Grid(NamedTuple):
 
     @staticmethod
     def checked(size: int | Sequence[int], spatial_scale: float, sampling_ratio: int, aligned: bool) -> "Grid":
-        sides = (size, size) if isinstance(size, int) else tuple(size)
-        if len(sides) != 2 or min(sides) < 1:
+        sides = tuple(size) if isinstance(size, Sequence) else (size, size)
+        if len(sides) != 2 or not all(isinstance(side, Integral) and side > 0 for side in sides):
             raise ValueError(f"output_size must be a positive integer or a pair of them, not {size}")
-        return Grid(sides[0], sides[1], float(spatial_scale), sampling_ratio, aligned)
+        return Grid(int(sides[0]), int(sides[1]), float(spatial_scale), int(sampling_ratio), bool(aligned))
 
 
 def as_rois(boxes: Tensor | Sequence[Tensor], input: Tensor) -> Tensor:

@@ -1,0 +1,67 @@
+"""Times our form and its peers turn by turn, so that both meet the same machine."""
+
+import functools
+import itertools
+import statistics
+import time
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def seconds(function, *args):
+    started = time.perf_counter()
+    function(*args)
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+def race(benchmark, ours, peers, arguments=tuple, budget=1.5):
+    """Record the median time of `ours`, and of the fastest of `peers`, on new `arguments()` in each round."""
+    for function in (ours, *peers.values()):  # compiles, and warms the caches
+        seconds(function, *arguments())
+    slowest = max(seconds(function, *arguments()) for function in (ours, *peers.values()))
+    times = {name: [] for name in peers}
+
+    def peers_first():
+        fresh = arguments()
+        for name, peer in peers.items():
+            times[name].append(seconds(peer, *fresh))
+        return (ours, *fresh), {}
+
+    benchmark.pedantic(seconds, setup=peers_first, rounds=min(max(int(budget / slowest), 3), 200))
+    peer = min(times, key=lambda name: statistics.median(times[name]))
+    own, other = benchmark.stats.stats.median, statistics.median(times[peer])
+    benchmark.extra_info.update(seconds=own, peer=peer, peer_seconds=other, ratio=other / own)
+    return peer
+
+
+def peak_bytes(function, *args):
+    """The most memory that tensors made by the call hold at once."""
+    if DEVICE == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        function(*args)
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
+        function(*args)
+    events = [event for event in recorded.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+@functools.cache
+def bytes_per_second():
+    """Of a large copy, counting what is read and what is written."""
+    source, copy = torch.randn(2, 2**26, device=DEVICE)
+    return 2 * source.nbytes / min(seconds(copy.copy_, source) for _ in range(5))
+
+
+@functools.cache
+def operations_per_second(dtype):
+    """Of a large matrix product, in `dtype` on a GPU and in float32 on a CPU."""
+    side = 8192 if DEVICE == "cuda" else 1536
+    matrix = torch.randn(side, side, device=DEVICE, dtype=dtype if DEVICE == "cuda" else torch.float32)
+    return 2 * side**3 / min(seconds(torch.mm, matrix, matrix) for _ in range(5))

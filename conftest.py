@@ -1,0 +1,75 @@
+"""`pytest` runs the tests, and `pytest --benchmark` the benchmarks."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks import summary
+from daod.files import write_json
+from daod.machine import Machine, keep_freed_memory
+
+RECORDS = pytest.StashKey[list]()
+SAVED = pytest.StashKey[dict]()
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("daod benchmarks")
+    group.addoption("--benchmark", action="store_true", help="run the benchmarks in place of the tests")
+    group.addoption(
+        "--ratios-out", type=Path, default=Path(".benchmarks"), help="folder for ratios.json and ratios.png"
+    )
+    group.addoption("--ratios-against", type=Path, help="an earlier ratios.json; fail if a ratio has fallen")
+    group.addoption("--sweep-size", type=int, default=5, help="random shapes per operator")
+    group.addoption("--sweep-seed", type=int, default=2027)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    config.stash[RECORDS] = []
+    keep_freed_memory()  # for both sides of every ratio
+    if not config.option.benchmark:
+        if not torch.cuda.is_available():
+            os.environ["TRITON_INTERPRET"] = "1"
+    elif os.environ.get("TRITON_INTERPRET", "0") != "0":
+        raise pytest.UsageError("the interpreter is never timed: unset TRITON_INTERPRET")
+    else:
+        config.option.benchmark_quiet = True  # one table, ours
+        if config.option.ratios_against:
+            config.stash[SAVED] = json.loads(config.option.ratios_against.read_bytes())
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """What is read from generated data sets stays out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DAOD_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+def pytest_collection_modifyitems(config, items):
+    others = [item for item in items if ("benchmark" in item.fixturenames) != config.option.benchmark]
+    config.hook.pytest_deselected(items=others)
+    items[:] = [item for item in items if item not in others]
+
+
+def pytest_runtest_teardown(item):
+    if (benchmark := (item.funcargs or {}).get("benchmark")) and "work" in benchmark.extra_info:
+        item.config.stash[RECORDS].append(benchmark.extra_info)
+
+
+def pytest_sessionfinish(session):
+    config = session.config
+    if not (records := config.stash[RECORDS]):
+        return
+    say, folder = config.pluginmanager.get_plugin("terminalreporter").write_line, config.option.ratios_out
+    hardware = f"{Machine().describe()}, torch {torch.__version__}"
+    say(f"\n\n{hardware}\n{summary.table(records)}")
+    if SAVED in config.stash and (lines := summary.fallen(records, config.stash[SAVED])):
+        say("\n".join(["\nThe comparison failed:", *lines]), red=True)
+        session.exitstatus, folder = pytest.ExitCode.TESTS_FAILED, folder / "fallen"  # and the saved run stays
+    write_json(folder / "ratios.json", {"format": summary.FORMAT, "hardware": hardware, "records": records})
+    summary.plot(records, hardware, folder / "ratios.png")
+    say(f"\nWrote {folder / 'ratios.json'} and {folder / 'ratios.png'}")

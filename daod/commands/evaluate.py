@@ -1,0 +1,39 @@
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tyro.conf import Positional
+
+from daod.commands.running import JsonFlag, print_scores
+from daod.data import ReadOptions, open_dataset
+from daod.errors import DaodError
+from daod.machine import Machine, keep_freed_memory
+from daod.scoring import write_results
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    """Run a model on a labelled data set, and score it."""
+
+    model: Positional[Path]
+    """A model.safetensors that `daod train` wrote, or a checkpoint."""
+    data: Positional[Path]
+    """A labelled data set; of several splits, the validation or test one."""
+    detections: Path | None = None
+    """Also write the detections to this new file, as COCO results with the data set's own ids."""
+    json: JsonFlag = False
+    reading: ReadOptions = field(default_factory=ReadOptions)
+    machine: Machine = field(default_factory=Machine)
+
+    def run(self) -> None:
+        if self.detections and self.detections.exists():
+            raise DaodError(f"{self.detections}: exists already")
+        from daod.detector.weights import load_model
+        from daod.evaluation import evaluate
+
+        keep_freed_memory()
+        detector = load_model(self.model, self.machine.kernels).to(self.machine.torch_device())
+        dataset = open_dataset(self.data, "test", self.reading)
+        scores, results = evaluate(detector, dataset)
+        if self.detections:
+            write_results(self.detections, dataset.with_classes(detector.settings.classes), results)
+        print_scores(scores, self.json)

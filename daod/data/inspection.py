@@ -1,0 +1,73 @@
+"""What a data set holds, as numbers and as a contact sheet."""
+
+import colorsys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from daod.data.dataset import Dataset, Kind
+from daod.data.images import read_image
+from daod.errors import DaodError
+from daod.files import replacing
+
+CELL_WIDTH, COLUMNS, SHEET_IMAGES = 480, 3, 12
+
+
+def summary(dataset: Dataset) -> dict[str, Any]:
+    """`sizes` are the least, median and greatest side of a square with a box's area, in pixels."""
+    boxes = dataset.boxes()
+    objects = boxes.kinds == Kind.OBJECT
+    sides = np.sqrt((boxes.corners[:, 2:] - boxes.corners[:, :2]).prod(1))
+    counts = {name: count for name, count in dataset.counts().items() if count}
+    sizes = {
+        name: np.percentile(sides[objects & (boxes.labels == label)], [0, 50, 100]).round(1).tolist()
+        for label, name in enumerate(dataset.classes)
+        if name in counts
+    }
+    return {
+        "format": dataset.format,
+        "images": len(dataset),
+        "boxes": counts,
+        "ignored": int((~objects).sum()),
+        "sizes": sizes,
+        "problems": [*dataset.problems, *dataset.dropped],
+        **dataset.variant,
+    }
+
+
+def write_contact_sheet(dataset: Dataset, path: Path) -> None:
+    """Evenly spaced images of the set, with each class in a colour and ignored boxes in grey."""
+    kind = Image.registered_extensions().get(path.suffix.lower())
+    if kind not in ("PNG", "JPEG", "WEBP"):
+        raise DaodError(f"{path}: a contact sheet is a .png, .jpg or .webp file")
+    if any(sample.path.name == path.name and sample.path.resolve() == path.resolve() for sample in dataset.samples):
+        raise DaodError(f"{path}: is one of the set's own images")
+    shown = [dataset.samples[int(i)] for i in np.linspace(0, len(dataset) - 1, min(len(dataset), SHEET_IMAGES))]
+    cell = (CELL_WIDTH, round(CELL_WIDTH * min(max((s.height / s.width for s in shown), default=1), 1.5)) + 1)
+    sheet, font = (
+        Image.new("RGB", (COLUMNS * cell[0], max(-(-len(shown) // COLUMNS), 1) * cell[1])),
+        ImageFont.load_default(11),
+    )
+    for number, sample in enumerate(shown):
+        image = ImageOps.contain(read_image(sample.path), cell)
+        pen = ImageDraw.Draw(image)
+        for box, label, counts in zip(
+            sample.boxes * image.width / sample.width, sample.labels, sample.kinds == Kind.OBJECT, strict=True
+        ):
+            colour = tuple(round(255 * part) for part in colorsys.hsv_to_rgb(label * 0.382 % 1, 0.8, 1))
+            pen.rectangle(box.tolist(), outline=colour if counts else "grey", width=2 if counts else 1)
+            if counts:
+                pen.text(
+                    (box[0], max(box[1] - 13, 0)),
+                    dataset.classes[label],
+                    colour,
+                    font,
+                    stroke_width=1,
+                    stroke_fill="black",
+                )
+        pen.text((3, image.height - 15), sample.path.name, "white", font, stroke_width=1, stroke_fill="black")
+        sheet.paste(image, (number % COLUMNS * cell[0], number // COLUMNS * cell[1]))
+    with replacing(path) as partial:
+        sheet.save(partial, kind)

@@ -1,0 +1,57 @@
+"""Label files as text, JSON, YAML or XML. Every failure names the file."""
+
+import json
+import math
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+from xml.etree.ElementTree import Element, ParseError
+
+import yaml
+from defusedxml import DefusedXmlException, ElementTree
+
+from daod.errors import DaodError
+
+Parsed = TypeVar("Parsed")
+MAX_IMAGE_LABEL_BYTES = 2**26  # for a file about one image, or a list of images or classes
+MAX_SET_LABEL_BYTES = 2**31  # for a COCO file, which holds a whole set
+
+
+def _parse(path: Path, kind: str, parser: Callable[[bytes], Parsed], limit: int = MAX_IMAGE_LABEL_BYTES) -> Parsed:
+    try:
+        if (size := path.stat().st_size) > limit:
+            raise DaodError(f"{path}: has {size:,} bytes; the limit for this kind of label file is {limit:,}")
+        return parser(path.read_bytes())
+    except OSError as error:
+        raise DaodError(f"{path}: cannot be read: {error.strerror}") from error
+    except DefusedXmlException as error:
+        raise DaodError(f"{path}: declares XML entities, which are not expanded") from error
+    except (ValueError, LookupError, RecursionError, ParseError, yaml.YAMLError) as error:
+        raise DaodError(f"{path}: is not valid {kind}: {' '.join(str(error).split())}") from error
+
+
+def read_json(path: Path, limit: int = MAX_SET_LABEL_BYTES) -> Any:
+    return _parse(path, "JSON", json.loads, limit)
+
+
+def read_xml(path: Path) -> Element:
+    return _parse(path, "XML", lambda content: ElementTree.fromstring(content.lstrip()))
+
+
+def read_yaml(path: Path) -> Any:
+    """Every scalar stays text, so that a class named `no` does."""
+    return _parse(path, "YAML", lambda content: yaml.load(content, yaml.BaseLoader))
+
+
+def read_lines(path: Path) -> list[tuple[int, str]]:
+    """The lines that are not blank, stripped, with their numbers."""
+    lines = _parse(path, "UTF-8 text", lambda content: content.decode("utf-8-sig").splitlines())
+    return [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def numbers(values: Iterable[Any]) -> list[float]:
+    """Raises ValueError unless all are finite numbers."""
+    found = [float(value) for value in values]
+    if not math.isfinite(sum(found)):
+        raise ValueError(f"{found} is not finite")
+    return found

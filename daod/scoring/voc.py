@@ -1,0 +1,124 @@
+"""Pascal VOC's average precision. Matching runs once, for all images together; any threshold or resample reuses it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from daod.data import Dataset, Kind
+from daod.data.dataset import EVERY_CLASS
+from daod.scoring.results import Results
+
+THRESHOLDS = np.linspace(0.5, 0.95, 10).round(2)
+PAIRS = 2**16  # compared at once
+
+
+def _pairs(keys: np.ndarray, other_keys: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """In chunks: the rows that share a key with some other row, how many each does, and those other rows."""
+    order = np.argsort(other_keys, kind="stable")
+    sizes = np.bincount(other_keys, minlength=keys.max(initial=0) + 1)
+    rows = np.flatnonzero(sizes[keys])
+    counts, starts = sizes[keys[rows]], (sizes.cumsum() - sizes)[keys[rows]]
+    cuts = np.flatnonzero(np.diff(counts.cumsum() // PAIRS)) + 1
+    for some, count, start in zip(np.split(rows, cuts), np.split(counts, cuts), np.split(starts, cuts), strict=True):
+        if len(some):
+            yield some, count, order[np.repeat(start - (count.cumsum() - count), count) + np.arange(count.sum())]
+
+
+def _best_overlaps(
+    boxes: np.ndarray, keys: np.ndarray, others: np.ndarray, other_keys: np.ndarray, *, union: bool = True
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each box's greatest overlap with another of its key, over their union or its own area; and which, or -1."""
+    best, which = np.zeros(len(boxes)), np.full(len(boxes), -1)
+    columns = np.ascontiguousarray(others.T)
+    for rows, counts, paired in _pairs(keys, other_keys):
+        a, b = np.repeat(boxes[rows].T, counts, 1), columns.take(paired, 1)
+        shared = (np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2])).clip(0).prod(0)
+        whole = (a[2:] - a[:2]).prod(0) + ((b[2:] - b[:2]).prod(0) - shared if union else 0)
+        overlap, firsts = shared / np.maximum(whole, 1e-300), counts.cumsum() - counts
+        best[rows] = np.maximum.reduceat(overlap, firsts)
+        which[rows] = np.minimum.reduceat(
+            np.where(overlap == np.repeat(best[rows], counts), paired, len(others)), firsts
+        )
+    return best, which
+
+
+class Matches:
+    """Each detection with the true box of its class that it overlaps most, in falling order of score within a class."""
+
+    def __init__(self, truth: Dataset, results: Results) -> None:
+        self.classes, self.image_count = truth.classes, len(truth)
+        boxes, count = truth.boxes(), len(truth.classes)
+        keys, true_keys = results.images * count + results.labels, boxes.images * count + boxes.labels
+        single, everywhere = boxes.kinds != Kind.CROWD, boxes.labels == EVERY_CLASS
+        overlap, nearest = _best_overlaps(results.corners, keys, boxes.corners[single], true_keys[single])
+        crowd = ~single & ~everywhere
+        covered = np.maximum(
+            _best_overlaps(results.corners, keys, boxes.corners[crowd], true_keys[crowd], union=False)[0],
+            _best_overlaps(
+                results.corners, results.images, boxes.corners[everywhere], boxes.images[everywhere], union=False
+            )[0],
+        )
+        order = np.argsort(-results.scores, kind="stable")
+        order = order[np.argsort(results.labels[order].astype(np.min_scalar_type(count)), kind="stable")]
+        self.bounds = np.searchsorted(results.labels[order], np.arange(count + 1))
+        self.images, self.overlap, self.nearest, self.covered = (
+            c[order] for c in (results.images, overlap, nearest, covered)
+        )
+        self.difficult = np.append(boxes.kinds[single] == Kind.DIFFICULT, False)[self.nearest]
+        objects = boxes.kinds == Kind.OBJECT
+        self.object_images, self.object_labels = boxes.images[objects], boxes.labels[objects]
+        self._outcomes: dict[float, tuple[np.ndarray, np.ndarray]] = {}
+
+    def outcomes(self, threshold: float) -> tuple[np.ndarray, np.ndarray]:
+        """Which detections are true, and which false. An overlap must exceed the threshold, as in both papers' code."""
+        if threshold not in self._outcomes:
+            near = self.overlap > threshold
+            claims = np.flatnonzero(near & ~self.difficult)
+            true = np.zeros(len(near), bool)
+            true[claims[np.unique(self.nearest[claims], return_index=True)[1]]] = True
+            self._outcomes[threshold] = true, ~(true | (near & self.difficult) | (self.covered >= threshold))
+        return self._outcomes[threshold]
+
+    def class_ap(
+        self, threshold: float = 0.5, *, eleven_point: bool = False, weights: np.ndarray | None = None
+    ) -> dict[str, float]:
+        """The AP of each class that has a true box. `weights` says how often each image counts, as in a bootstrap."""
+        weights = np.ones(self.image_count) if weights is None else weights
+        true, false = (flags * weights[self.images] for flags in self.outcomes(threshold))
+        totals = np.bincount(self.object_labels, weights[self.object_images], len(self.classes))
+        scores = {}
+        for label in np.flatnonzero(totals):
+            rows = slice(*self.bounds[label : label + 2])
+            hits = np.flatnonzero(true[rows])
+            found = true[rows][hits].cumsum()
+            precision = np.maximum.accumulate((found / (found + false[rows].cumsum()[hits]))[::-1])[::-1]
+            if eleven_point:
+                area = np.append(precision, 0)[np.searchsorted(10 * found, np.arange(11) * totals[label])].mean()
+            else:
+                area = (precision * true[rows][hits]).sum() / totals[label]
+            scores[self.classes[label]] = 100 * float(area)
+        return scores
+
+    def mean_ap(
+        self, threshold: float = 0.5, *, eleven_point: bool = False, weights: np.ndarray | None = None
+    ) -> float:
+        return float(np.mean(list(self.class_ap(threshold, eleven_point=eleven_point, weights=weights).values()) or 0))
+
+    def summary(self) -> dict[str, Any]:
+        """`ap` is the all-point measure's mean over IoU 0.50 to 0.95, as in DA-Pro's Table 2, and is not COCO's."""
+        return {
+            "ap50": self.mean_ap(),
+            "ap50_voc07": self.mean_ap(eleven_point=True),
+            "ap75": self.mean_ap(0.75),
+            "ap": float(np.mean([self.mean_ap(threshold) for threshold in THRESHOLDS])),
+            "classes": self.class_ap(),
+        }
+
+
+def proposal_recall(truth: Dataset, proposals: Results, threshold: float = 0.5) -> float:
+    """The percentage of true objects that some box, of whatever class, overlaps by `threshold` or more."""
+    boxes = truth.boxes()
+    objects = boxes.kinds == Kind.OBJECT
+    best, _ = _best_overlaps(boxes.corners[objects], boxes.images[objects], proposals.corners, proposals.images)
+    return 100 * float((best >= threshold).sum() / max(len(best), 1))

@@ -1,0 +1,127 @@
+"""Zhang, Wang and Mao: RPN Prototype Alignment for Domain Adaptive Object Detector. CVPR 2021."""
+
+import itertools
+from dataclasses import replace
+
+from daod.data import ReadOptions
+from daod.data.official import KITTI_AS_CITYSCAPES, OFFICIAL
+from daod.methods import Rpa
+from daod.techniques.prototypes import Prototypes
+from reproductions.tables import MEAN, Paper, Row, Scenario, Table, per_class
+
+WEATHER = Scenario(
+    name="C→F",
+    source="cityscapes",
+    target="foggy-cityscapes",
+    test_split="val",
+    classes=("bus", "bicycle", "car", "motorcycle", "person", "rider", "train", "truck"),
+    reading=ReadOptions(fog="0.02"),
+    method=Rpa(),
+    departures=("matched histograms in place of the unreleased CycleGAN images",),
+)
+SYNTHETIC = Scenario(
+    name="S→C",
+    source="sim10k",
+    target="cityscapes",
+    test_split="val",
+    classes=("car",),
+    method=Rpa(histograms=False, adversarial_weight=0.1),
+)
+CAMERA = Scenario(
+    name="C→K",
+    source="cityscapes",
+    target="kitti",
+    test_split="train",
+    classes=OFFICIAL["kitti"].classes,
+    reading=ReadOptions(rename=KITTI_AS_CITYSCAPES),
+    method=Rpa(histograms=False, patch_discriminators=True),
+)
+
+
+def _own_rows(source_name: str, source: str, baseline: str, rpa: str, final: Row, oracle: str) -> tuple[Row, ...]:
+    return (
+        Row(source_name, source, lambda full: replace(full, adapt=False)),
+        Row("Baseline", baseline, lambda full: replace(full, prototypes=None)),
+        Row("Ours (RPA)", rpa, lambda full: replace(full, prototypes=Prototypes(grad_cam=False))),
+        replace(final, change=lambda full: full),
+        Row("Final, fused", "", lambda full: replace(full, prototypes=Prototypes(fused=True))),
+        Row("Oracle", oracle, lambda full: replace(full, adapt=False), oracle=True),
+    )
+
+
+def _claims(source_name: str) -> tuple[tuple[str, str], ...]:
+    rows = ("Ours (Final)", "Ours (RPA)", "Baseline", source_name)
+    return (*itertools.pairwise(rows), ("Ours (Final)", "Baseline"), ("Ours (Final)", source_name))
+
+
+TABLE_1 = Table(
+    number=1,
+    columns=per_class(WEATHER),
+    rows=(
+        Row("DAF", "35.3 27.1 40.5 20.0 25.0 31.0 20.2 22.1 27.6"),
+        Row("SCDA", "39.0 33.6 48.5 28.0 33.5 38.0 23.3 26.5 33.8"),
+        Row("SWDA", "36.2 35.3 43.5 30.0 29.9 42.3 32.6 24.5 34.3"),
+        Row("CR", "45.1 34.6 49.2 30.3 32.9 43.8 36.4 27.2 37.4"),
+        Row("C2F", "43.2 37.4 52.1 34.7 34.0 46.9 29.9 30.8 38.6"),
+        Row("HTCN", "47.4 37.1 47.9 32.3 33.2 47.5 40.9 31.6 39.8"),
+        Row("CoT", "45.6 36.8 50.1 30.1 32.7 44.4 25.4 21.7 35.9"),
+        Row("CDN", "42.5 36.5 50.9 30.8 35.8 45.7 29.8 30.1 36.6", notes={MEAN: "its classes average 37.8"}),
+        Row("DMLP", "44.1 36.6 43.9 37.4 32.0 42.1 43.4 31.3 38.8"),
+        Row("Tri-way", "43.3 38.8 50.0 33.4 34.6 47.0 38.7 23.7 38.7"),
+        Row("SAPNet", "46.8 40.7 59.8 30.4 40.8 46.7 37.5 24.3 40.9"),
+        *_own_rows(
+            "Source Only",
+            "25.0 26.8 30.6 15.5 24.1 29.4 4.6 10.6 20.8",
+            "44.0 34.9 49.0 31.0 32.7 44.0 33.8 26.5 37.0",
+            "44.8 36.3 50.1 29.9 33.4 44.3 39.1 29.9 38.5",
+            Row("Ours (Final)", "43.6 36.8 50.5 29.7 33.3 45.6 42.0 30.4 39.0"),
+            "47.7 37.1 52.3 35.6 33.8 45.0 46.7 34.6 41.6",
+        ),
+        Row(
+            "HTCN + our proposals",
+            "45.5 36.8 49.6 35.7 33.6 43.8 46.0 32.9 40.5",
+            not_run="needs HTCN, another project's detector",
+        ),
+    ),
+    claims=_claims("Source Only"),
+)
+TABLE_2 = Table(
+    number=2,
+    columns=((SYNTHETIC, MEAN),),
+    rows=(
+        Row("DAF", "39.0"),
+        Row("SWDA", "42.3"),
+        Row("SCDA", "43.0"),
+        Row("HTCN", "42.5"),
+        Row("C2F", "43.8"),
+        Row("CoT", "44.5"),
+        *_own_rows("Source-only", "34.6", "42.3", "45.3", Row("Ours (Final)", "45.7"), "60.0"),
+    ),
+    claims=_claims("Source-only"),
+)
+TABLE_3 = Table(
+    number=3,
+    columns=per_class(CAMERA),
+    rows=(
+        Row("DAF", "40.9 16.1 70.3 23.6 21.2 34.4"),
+        Row("MDA", "53.3 24.5 72.2 28.7 25.3 40.7", notes={MEAN: "its classes average 40.8"}),
+        Row("C2F", "50.4 29.7 73.6 29.7 21.6 41.0"),
+        *_own_rows(
+            "Source-only",
+            "49.9 17.2 73.7 16.4 13.0 34.0",
+            "56.0 27.3 75.1 25.8 23.6 41.6",
+            "56.5 27.3 75.0 41.1 21.0 44.2",
+            Row("Ours (Final)", "56.2 30.62 75.1 39.4 23.0 44.8", notes={"rider": "printed with a stray digit"}),
+            "72.4 86.0 89.2 90.6 89.8 85.6",
+        ),
+    ),
+    claims=_claims("Source-only"),
+)
+PAPER = Paper(
+    name="rpa",
+    title="RPA",
+    eleven_point=True,
+    soft_nms=False,
+    departures=("torchvision's VGG16 weights in place of Caffe's",),
+    tables=(TABLE_1, TABLE_2, TABLE_3),
+)

@@ -1,0 +1,119 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from filelock import FileLock
+from PIL import Image
+
+from daod.cli import main
+from tests import trees
+
+
+@pytest.fixture
+def train(command, shapes, weights, tmp_path):
+    def run(method="rpa", **changes):
+        options = {
+            "source": shapes["source"],
+            "target": shapes["target"],
+            "out": tmp_path / "out",
+            "scale": "demo",
+            "steps": 4,
+        }
+        options |= {"method": method, "weights": weights.get(method, weights["rpa"]), "device": "cpu"} | changes
+        return command(main, "train", *(part for name, value in options.items() for part in (f"--{name}", value)))
+
+    return run
+
+
+@pytest.mark.parametrize("method", ["source-only", "rpa", "dapro"])
+def test_train_then_evaluate_then_score(method, train, command, shapes, tmp_path):
+    status, printed, _ = train(method, test=shapes["test"])
+    assert status == 0
+    assert "AP50, all-point VOC" in printed
+    shutil.rmtree(tmp_path / "out/stages")
+    file = tmp_path / "detections.json"
+    evaluated = json.loads(
+        command(main, "evaluate", tmp_path / "out/model.safetensors", shapes["test"], "--json", "--detections", file)[1]
+    )
+    scored = json.loads(command(main, "score", shapes["test"], file, "--json")[1])
+    assert json.loads(file.read_text())
+    assert set(evaluated["classes"]) == {"circle", "square", "triangle"}
+    for name in ("ap50", "ap50_voc07", "classes", "coco", "recall"):
+        assert scored[name] == pytest.approx(evaluated[name])
+
+
+@pytest.mark.parametrize("method", ["rpa", "dapro"])
+def test_without_the_targets_labels_the_weights_are_bit_identical(method, train, shapes, tmp_path):
+    bare = shutil.copytree(shapes["target"], tmp_path / "bare", ignore=shutil.ignore_patterns("*.json"))
+    assert train(method, out=tmp_path / "a")[0] == train(method, out=tmp_path / "b", target=bare)[0] == 0
+    assert train(method, out=tmp_path / "c", target=shapes["test"])[0] == 0
+    with_labels, without, other_images = ((tmp_path / name / "model.safetensors").read_bytes() for name in "abc")
+    assert with_labels == without != other_images
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        (lambda tmp: {"target": tmp / "absent"}, "absent: no such file or folder"),
+        (lambda tmp: {"classes": "Car"}, "has no box of class 'Car'; it has circle, square, triangle"),
+        (lambda tmp: {"source": trees.image(tmp / "bare/a.png").parent}, "bare: has no labelled box"),
+        (lambda tmp: {"test": trees.coco(tmp / "cars")}, "cars: has no box of circle"),
+        (lambda tmp: {"target": trees.write(tmp / "bad/a.jpg", "text").parent}, "a.jpg: is not a readable image"),
+        (lambda tmp: {"weights": tmp / "absent"}, "absent: no such weights file"),
+        (lambda tmp: {"weights": trees.write(tmp / "w.safetensors", "text")}, "w.safetensors: is not a whole"),
+        (lambda tmp: {"out": trees.write(tmp / "file", "text")}, "file: cannot be used as the output folder"),
+        (lambda tmp: {"steps": 0}, "--steps must be at least 1"),
+        (lambda tmp: {"device": "abacus"}, "--device abacus"),
+    ],
+)
+def test_bad_input_stops_the_run_before_training(changes, cause, train, tmp_path):
+    status, printed, said = train(**changes(tmp_path))
+    assert (status, printed) == (1, "")
+    assert cause in said
+    assert not (tmp_path / "out/stages").exists()
+
+
+def test_a_folder_belongs_to_one_run(train, tmp_path):
+    train("source-only")
+    written = (tmp_path / "out/model.safetensors").stat().st_mtime_ns
+    assert "finished already" in train("source-only")[2]
+    assert "steps was 4, and is 5" in train("source-only", steps=5)[2]
+    with FileLock(tmp_path / "out/.lock"):
+        assert "another run is using" in train("source-only")[2]
+    assert (tmp_path / "out/model.safetensors").stat().st_mtime_ns == written
+
+
+def test_inspect_counts_draws_and_lists_problems(command, tmp_path):
+    root = trees.voc(
+        tmp_path / "set", objects=[("007", (10, 5, 30, 25)), ("[bold]x", (40, 10, 50, 35))], difficult=["[bold]x"]
+    )
+    status, printed, _ = command(main, "inspect", root, "--json", "--sheet", tmp_path / "sheet.png")
+    expected = {
+        "format": "voc",
+        "images": 2,
+        "boxes": {"007": 2},
+        "ignored": 2,
+        "sizes": {"007": [20, 20, 20]},
+        "problems": [],
+    }
+    assert (status, json.loads(printed)) == (0, expected)
+    with Image.open(tmp_path / "sheet.png") as sheet:
+        assert sheet.getpixel((48, 70)) == (255, 51, 51)  # the first box's left edge
+    trees.write(root / "Annotations/[red]c.xml", "")
+    status, printed, _ = command(main, "inspect", root)
+    assert status == 1
+    assert "007" in printed
+    assert "[red]c.xml: has no image" in printed
+
+
+def test_help_inspect_and_score_do_not_import_torch(tmp_path):
+    root, detections = trees.coco(tmp_path / "set"), trees.write(tmp_path / "none.json", "[]")
+    program = """
+import sys; sys.modules["torch"] = None
+import daod.cli, reproductions.cli
+daod.cli.main(["inspect", sys.argv[1]]); daod.cli.main(["score", *sys.argv[1:]]); reproductions.cli.main(["--help"])
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program, root, detections], text=True)
+    assert all(part in printed for part in ("coco: 2 images", "COCO AP50", "--data-root"))

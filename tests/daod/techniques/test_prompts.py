@@ -1,0 +1,99 @@
+import collections
+import copy
+import shutil
+
+import open_clip
+import pytest
+import torch
+import torch.nn.functional as F
+
+from benchmarks import plain_operators
+from daod.techniques import prompts
+from daod.techniques.prompts import PromptEnsemble, Prompts
+from daod.techniques.region_store import RegionStore
+from daod_kernels import PromptTerms
+from tests.kernel_checks import assert_near, wide
+
+
+@pytest.mark.parametrize(("shared", "own", "domains"), [(3, 2, ("clear", "foggy")), (4, 0, None), (0, 4, ("a", "b"))])
+def test_eq_2_to_5_match_whole_prompts_in_float64(shared, own, domains, last_stage, tiny_clip):
+    technique = last_stage(
+        "dapro", prompts=Prompts(shared_tokens=shared, domain_tokens=own, domains=domains)
+    ).techniques["Prompts"]
+    model, tokens, rows = copy.deepcopy(tiny_clip).double(), wide(technique.tokens), []
+    for domain in (0, 1):
+        learned = torch.cat([tokens[:shared], tokens[shared + domain * own :][:own]])
+        for name in ("circle", "square", "triangle"):
+            (ids,) = open_clip.tokenize(
+                "x " * len(learned) + (f"{name} in a {domains[domain]} image." if domains else f"{name}.")
+            )
+            words = model.token_embedding(ids)
+            x = torch.cat([words[:1], learned, words[1 + len(learned) :]]) + model.positional_embedding
+            rows.append(
+                model.ln_final(model.transformer(x[None], attn_mask=model.attn_mask))[0, ids.argmax()]
+                @ model.text_projection
+            )
+    found, wanted = technique.heads(technique.tokens), F.pad(torch.stack(rows).view(2, 3, -1), (0, 0, 0, 1))
+    assert_near(found, wanted, 1e-5)
+    upstream = torch.randn_like(found)
+    assert_near(
+        *torch.autograd.grad(found, technique.tokens, upstream),
+        *torch.autograd.grad(wanted, tokens, wide(upstream)),
+        1e-4,
+    )
+
+
+def test_eq_10_to_13_with_lambda(last_stage, monkeypatch):
+    trainer, calls, real = last_stage("dapro", prompts=Prompts(target_weight=5, threshold=0.3)), [], prompts.prompt_loss
+    monkeypatch.setattr(prompts, "prompt_loss", lambda *args, **kwargs: calls.append(args) or real(*args, **kwargs))
+    found = trainer.losses(0)["prompts"]
+    features, text, labels, teacher = map(wide, calls[0])
+    terms = PromptTerms(
+        *(term() for term in plain_operators.prompt_terms(features, text, labels, teacher, threshold=0.3))
+    )
+    source, target = (
+        terms.source_source + terms.source_target + terms.source_joint,
+        terms.target_target + terms.target_joint + terms.entropy,
+    )
+    assert_near(found, source + 5 * target, 1e-5)
+    assert (labels < 0).sum() == (labels >= 0).sum() > 0
+    assert torch.equal(calls[0][3], trainer.detector.head.text)
+
+
+def test_eq_14_is_the_plain_mean_for_100_steps_and_then_decays():
+    ensemble = PromptEnsemble(torch.tensor([7.0]))
+    for value in range(100):
+        ensemble.update(torch.tensor([float(value)]))
+    assert ensemble.average.item() == pytest.approx(49.5)
+    (loaded := PromptEnsemble(torch.zeros(1))).load_state_dict(ensemble.state_dict())
+    for _ in range(2):
+        loaded.update(torch.zeros(1))
+    assert (loaded.average.item(), loaded.updates) == (pytest.approx(49.5 * 0.99**2), 102)
+
+
+@pytest.mark.parametrize("ensemble", [True, False])
+def test_t2_only_the_tokens_train_and_the_target_head_is_kept(ensemble, last_stage):
+    trainer = last_stage("dapro", prompts=Prompts(ensemble=ensemble))
+    technique, before = trainer.techniques["Prompts"], copy.deepcopy(trainer.detector.state_dict())
+    collections.deque(trainer.run("test"))
+    assert [
+        name for name, tensor in trainer.detector.state_dict().items() if not torch.equal(tensor, before[name])
+    ] == ["head.text"]
+    assert not torch.equal(technique.ensemble.average, technique.tokens)
+    assert torch.equal(
+        trainer.detector.head.text,
+        technique.heads(technique.ensemble.average if ensemble else technique.tokens)[1].detach(),
+    )
+
+
+def test_embeddings_are_stored_once_and_are_the_same_without_room(last_stage, monkeypatch, capsys):
+    stored = last_stage("dapro").losses(1)["prompts"]
+    assert "storing" in capsys.readouterr().err
+    with monkeypatch.context() as patch:
+        patch.setattr(RegionStore, "_compute", None)
+        assert last_stage("dapro", prompts=Prompts(target_weight=2)).losses(1)["prompts"] > stored
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: collections.namedtuple("Usage", "free")(0))
+    cramped = last_stage("dapro", folder="cramped")
+    assert torch.equal(cramped.losses(1)["prompts"], stored)
+    assert "no room" in capsys.readouterr().err
+    assert not any(cramped.context.cache.iterdir())
