@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,10 @@ from daod.machine import Machine, keep_freed_memory
 
 RECORDS = pytest.StashKey[list]()
 SAVED = pytest.StashKey[dict]()
+
+# Triton reads this when it is first imported, which is before pytest has parsed its options.
+if "--benchmark" not in sys.argv and not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_addoption(parser):
@@ -30,12 +35,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.stash[RECORDS] = []
     keep_freed_memory()  # for both sides of every ratio
-    if not config.option.benchmark:
-        if not torch.cuda.is_available():
-            os.environ["TRITON_INTERPRET"] = "1"
-    elif os.environ.get("TRITON_INTERPRET", "0") != "0":
-        raise pytest.UsageError("the interpreter is never timed: unset TRITON_INTERPRET")
-    else:
+    if config.option.benchmark:
+        if os.environ.get("TRITON_INTERPRET", "0") != "0":
+            raise pytest.UsageError("the interpreter is never timed: unset TRITON_INTERPRET")
         config.option.benchmark_quiet = True  # one table, ours
         if config.option.ratios_against:
             config.stash[SAVED] = json.loads(config.option.ratios_against.read_bytes())

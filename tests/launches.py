@@ -38,7 +38,7 @@ def recorded():
 
 
 def paper_call(name, dtype=torch.float32, layout=torch.channels_last, needs=(True, True), optional=True, bins=7):
-    """Run an operator forward and backward at the papers' shapes. `optional` gives it a cam or a teacher."""
+    """An operator's forward and backward pass at the papers' shapes. `optional` gives it a cam or a teacher."""
 
     def tensor(*shape, grad=False, dtype=dtype):
         form = layout if len(shape) == 4 else torch.contiguous_format
@@ -55,10 +55,14 @@ def paper_call(name, dtype=torch.float32, layout=torch.channels_last, needs=(Tru
         "prototype_loss": ((tensor(512, 512, 7, 7, grad=needs[0]), labels, prototypes), cam),
         "roi_prototype_loss": ((maps, rois, labels, prototypes), cam),
     }[name]
-    result = getattr(daod_kernels, name)(*args, **kwargs, backend="triton")
-    result = result[0] if isinstance(result, tuple) else result
-    if leaves := [value for value in (*args, *kwargs.values()) if getattr(value, "requires_grad", False)]:
-        torch.autograd.grad(result, leaves, torch.empty_like(result))
+
+    def call():
+        result = getattr(daod_kernels, name)(*args, **kwargs, backend="triton")
+        result = result[0] if isinstance(result, tuple) else result
+        if leaves := [value for value in (*args, *kwargs.values()) if getattr(value, "requires_grad", False)]:
+            torch.autograd.grad(result, leaves, torch.empty_like(result))
+
+    return call
 
 
 def configuration(kernel, args, constants):
@@ -75,7 +79,7 @@ def every_configuration():
             [(True, True), (True, False), (False, True)], [torch.channels_last, torch.contiguous_format]
         ):
             with recorded() as launches:
-                paper_call(name, dtype, layout, needs, optional, bins)
+                paper_call(name, dtype, layout, needs, optional, bins)()
             for launch in launches:
                 # Unit strides are compiled in. Both layouts are built for the kernels that see one, in float32.
                 strided = dtype == torch.float32 and any(

@@ -74,7 +74,7 @@ class Winograd(torch.autograd.Function):
                     into[rows, columns].add_(parts[rows, columns])
             grad_x = padded[:, 1 : height + 1, 1 : width + 1].permute(0, 3, 1, 2)
         if ctx.needs_input_grad[1]:
-            grad_weight = ((products.mT @ tiles).view(36, -1).T @ FILTER).view(-1, channels, 3, 3)
+            grad_weight = (FILTER.T @ (products.mT @ tiles).view(36, -1)).T.reshape(-1, channels, 3, 3)
         return grad_x, grad_weight, products[7].sum(0) if ctx.needs_input_grad[2] else None, None
 
 

@@ -13,7 +13,7 @@ from daod.detector.conv import Conv, normal_
 from daod.detector.parts import STRIDE
 from daod.detector.settings import RpnSettings
 
-NEGATIVE_IOU, NMS_IOU = 0.3, 0.7
+NEGATIVE_IOU = 0.3
 SAMPLES = 256
 UNIT_WEIGHTS = (1.0, 1.0)
 
@@ -64,7 +64,7 @@ class Rpn(nn.Module):
             boxes = clip_boxes_to_image(decode(deltas[best], output.anchors[best], UNIT_WEIGHTS), size)
             usable = (boxes[:, 2:] - boxes[:, :2]).amin(1) > 1e-2
             boxes, scores = boxes[usable], scores[usable]
-            proposals.append(boxes[nms(boxes, scores, NMS_IOU)[: counts[1]]])
+            proposals.append(boxes[nms(boxes, scores, self.settings.nms_iou)[: counts[1]]])
         return proposals
 
     def losses(

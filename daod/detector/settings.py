@@ -18,6 +18,7 @@ class RpnSettings:
     positive_iou: float = 0.7
     ignore_border_anchors: bool = False
     smooth_l1_beta: float = 0.0
+    nms_iou: float = 0.7
     train_proposals: tuple[int, int]
     """How many are kept before and after NMS."""
     test_proposals: tuple[int, int]

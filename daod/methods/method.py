@@ -16,12 +16,14 @@ Scale = Literal["demo", "small", "paper"]
 
 # Below `paper`, both methods see the same images and propose alike.
 VIEWS = {
-    "small": ViewSettings(batch=1, short_sides=(360,), long_side=800, crop=(320, 192)),
+    "small": ViewSettings(batch=1, short_sides=(360,), long_side=800, crop=(400, 176)),
     "demo": ViewSettings(batch=1, short_sides=(128,), long_side=192),
 }
 RPN = {
-    "small": RpnSettings(anchor_sizes=(24, 48, 96, 192), train_proposals=(1000, 200), test_proposals=(1500, 100)),
-    "demo": RpnSettings(anchor_sizes=(32, 56), train_proposals=(300, 60), test_proposals=(300, 16)),
+    "small": RpnSettings(
+        anchor_sizes=(24, 48, 96, 192), positive_iou=0.5, train_proposals=(1000, 200), test_proposals=(1500, 100)
+    ),
+    "demo": RpnSettings(anchor_sizes=(32, 56), positive_iou=0.5, train_proposals=(300, 60), test_proposals=(300, 16)),
 }
 
 SHORT_SOLVER = Solver(kind="adamw", rate=1e-3, weight_decay=1e-4, warm_up=0.08, decay="cosine", max_norm=10)

@@ -12,7 +12,7 @@ from daod.training.solver import Solver
 from daod.training.stage import Stage, TechniqueSettings
 from daod.training.views import ViewSettings
 
-LENGTHS = {"paper": (25_000, 55_000), "small": (150, 330), "demo": (40, 88)}  # before and with alignment
+LENGTHS = {"paper": (25_000, 55_000), "small": (140, 308), "demo": (40, 88)}  # before and with alignment
 REGIONS = {"small": 64, "demo": 16}
 VIEWS = method.VIEWS | {"paper": ViewSettings(batch=1, short_sides=(600,), long_side=4000, crop=(1200, 4000))}
 RPN = method.RPN | {
@@ -25,9 +25,11 @@ RPN = method.RPN | {
 }
 PAPER_HEAD = HeadSettings(samples=256, smooth_l1_beta=1.0, dropout=0.5, min_score=0.0, nms_iou=0.3)
 PAPER_SOLVER = Solver(kind="sgd", rate=1e-3, weight_decay=5e-4, decay="step")
+SHORT_ADVERSARIAL_WEIGHT = 0.1
+SHORT_FOREGROUND = 8  # aligned proposals per image
 FROZEN_BLOCKS = tuple((f"backbone.features.{layer}.", 0.0) for layer in (0, 2, 5, 7))
 SHORT_SOLVER = replace(
-    method.SHORT_SOLVER, layer_rates=(*FROZEN_BLOCKS, ("backbone.", 6e-5), ("head.fc", 6e-5), ("rpn.conv.", 2e-4))
+    method.SHORT_SOLVER, layer_rates=(*FROZEN_BLOCKS, ("backbone.", 7e-5), ("head.fc", 7e-5), ("rpn.conv.", 2e-4))
 )
 
 
@@ -59,13 +61,20 @@ class Rpa(method.Method):
 
     def _baseline(self) -> tuple[TechniqueSettings, ...]:
         """Eq. 3, with AdaIN."""
+        paper = self.scale == "paper"
+        weight = self.adversarial_weight if paper else min(self.adversarial_weight, SHORT_ADVERSARIAL_WEIGHT)
         discriminators = (
             Discriminator("relu3_2", "pixel", 0.5),
             Discriminator("relu4_2", "patch" if self.patch_discriminators else "image", 0.075),
             Discriminator("top", "patch" if self.patch_discriminators else "image", 0.5),
         )
-        adversarial = Adversarial(discriminators=discriminators, weight=self.adversarial_weight, adam_rate=1e-4)
-        return *([Histograms()] if self.histograms else []), AdaIn(), Supervised(), adversarial
+        adversarial = Adversarial(discriminators=discriminators, weight=weight, adam_rate=1e-4)
+        return (
+            *([Histograms()] if self.histograms else []),
+            AdaIn(memory=0.0 if paper else 0.95),
+            Supervised(),
+            adversarial,
+        )
 
     def stages(self) -> tuple[Stage, ...]:
         early, late = self.lengths(*LENGTHS[self.scale])
@@ -82,7 +91,7 @@ class Rpa(method.Method):
         first = replace(whole, name="adversarial", steps=whole.steps[:early], techniques=self._baseline())
         second = replace(first, name="baseline", steps=whole.steps[early:])
         if self.prototypes:
-            limit = self.prototypes.max_foreground if self.scale == "paper" else REGIONS[self.scale] // 4
+            limit = self.prototypes.max_foreground if self.scale == "paper" else SHORT_FOREGROUND
             second = replace(
                 second, name="alignment", techniques=(*first.techniques, replace(self.prototypes, max_foreground=limit))
             )

@@ -17,16 +17,17 @@ def histogram_table(image: Tensor, reference: Tensor) -> Tensor:
     return torch.searchsorted(other.cumsum(1), own.cumsum(1) - own / 2).clamp_max(255).to(torch.uint8)
 
 
-def adain(content: Tensor, style: Tensor) -> Tensor:
-    """Give each channel of `content` the spatial mean and deviation of `style` (RPA §3.1). The statistics are constants."""
-    (own_std, own_mean), (std, mean) = (_statistics(maps.detach()) for maps in (content, style))
-    return torch.addcmul(mean - own_mean * std / own_std, content, std / own_std)
+def statistics(maps: Tensor) -> Tensor:
+    """`[2, B, C, 1, 1]`: each channel's spatial mean and deviation, as constants."""
+    mean = maps.detach().mean((2, 3), keepdim=True)  # std_mean is several times slower on channels_last maps
+    variance = (maps.detach() - mean).square_().sum((2, 3), keepdim=True) / max(maps.shape[2:].numel() - 1, 1)
+    return torch.stack([mean, variance.sqrt() + 1e-5])
 
 
-def _statistics(maps: Tensor) -> tuple[Tensor, Tensor]:
-    mean = maps.mean((2, 3), keepdim=True)  # std_mean is several times slower on channels_last maps
-    variance = (maps - mean).square_().sum((2, 3), keepdim=True) / max(maps.shape[2:].numel() - 1, 1)
-    return variance.sqrt() + 1e-5, mean
+def adain(content: Tensor, own: Tensor, style: Tensor) -> Tensor:
+    """Move each channel of `content` from its `own` statistics to those of `style` (RPA §3.1)."""
+    gain = style[1] / own[1]
+    return torch.addcmul(style[0] - own[0] * gain, content, gain)
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class HistogramTransfer(Technique):
 @dataclass(frozen=True)
 class AdaIn(TechniqueSettings):
     maps: tuple[str, ...] = ("pool1", "pool2")
+    memory: float = 0.0
+    """The weight of earlier steps in the statistics. Those of one crop say more of its content than of its style."""
 
     def build(self, context: Context) -> Technique:
         return AdaInTransfer(context, self)
@@ -60,7 +63,23 @@ class AdaInTransfer(Technique):
     def __init__(self, context: Context, settings: AdaIn) -> None:
         super().__init__(context)
         self.settings = settings
+        self.pending: dict[str, Tensor] = {}
+        for name in settings.maps:  # the source's and the target's statistics
+            shape = (2, 2, context.stage.views.batch, context.detector.backbone.channels[name], 1, 1)
+            self.register_buffer(name, torch.zeros(shape))
 
     def prepare(self, step: Step) -> None:
-        target = step.target
-        step.source.restyle = lambda name, maps: adain(maps, target.maps[name]) if name in self.settings.maps else maps
+        target, memory = step.target, min(self.settings.memory, 1 - 1 / (step.number + 1))
+
+        def restyle(name: str, maps: Tensor) -> Tensor:
+            if name not in self.settings.maps:
+                return maps
+            now = torch.stack([statistics(maps), statistics(target.maps[name])])
+            self.pending[name] = now.lerp(self.get_buffer(name), memory)
+            return adain(maps, *self.pending[name])
+
+        step.source.restyle = restyle
+
+    def stepped(self) -> None:
+        for name, value in self.pending.items():
+            self.get_buffer(name).copy_(value)

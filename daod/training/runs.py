@@ -114,10 +114,8 @@ class Run:
         stage = self.recipe.stages[index]
         # Stages of one schedule go on with its data order, and a new schedule draws its own.
         schedule = sum(earlier.steps.start == 0 for earlier in self.recipe.stages[: index + 1])
-        source, target = (
-            Feed(dataset, stage.views, (self.seed, schedule, domain), pool)
-            for domain, dataset in enumerate((self.source, self._images))
-        )
+        source = Feed(self.source, stage.views, (self.seed, schedule, 0), pool)
+        target = Feed(self._images, stage.views, (self.seed, schedule, 1), pool, guide=source)
         cache = self.stage_folders[max(index - 1, 0)] / "embeddings"
         context = Context(
             detector=detector,

@@ -62,8 +62,16 @@ def render(sample: Sample, view: View) -> Example:
 class Feed:
     """An endless, shuffled series of views of one data set. Threads decode the coming steps' images."""
 
-    def __init__(self, dataset: Dataset, settings: ViewSettings, seed: Sequence[int], pool: ThreadPoolExecutor) -> None:
-        self.dataset, self.settings, self.seed, self.pool = dataset, settings, tuple(seed), pool
+    def __init__(
+        self,
+        dataset: Dataset,
+        settings: ViewSettings,
+        seed: Sequence[int],
+        pool: ThreadPoolExecutor,
+        guide: "Feed | None" = None,
+    ) -> None:
+        """With a `guide`, windows lie where its own do, so that their place does not give the domain away."""
+        self.dataset, self.settings, self.seed, self.pool, self.guide = dataset, settings, tuple(seed), pool, guide
         self._coming: dict[int, list[Future[Example]]] = {}
 
     def view(self, position: int) -> View:
@@ -74,7 +82,11 @@ class Feed:
         size = resized(sample.width, sample.height, short_side, self.settings.long_side)
         extent = np.minimum(self.settings.crop or size, size)
         corner = random.uniform(0, size - extent + 1)
-        if len(objects := sample.boxes[sample.kinds == Kind.OBJECT]):
+        if self.guide:
+            other = self.guide.view(position)
+            room = np.subtract(other.size, other.window[2:]) + other.window[:2]
+            corner = np.where(room > 0, (size - extent) * other.window[:2] / room.clip(1), corner)
+        elif len(objects := sample.boxes[sample.kinds == Kind.OBJECT]):
             centre = random.choice(objects).reshape(2, 2).mean(0) * size / (sample.width, sample.height)
             corner = centre - extent * random.uniform(0.2, 0.8, 2)
         left, top = corner.clip(0, size - extent).astype(int).tolist()

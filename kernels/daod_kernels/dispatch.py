@@ -40,7 +40,7 @@ def _path(name: str, backend: str) -> ModuleType:
 
 def _without_autocast(function: Callable[..., Any], first: Tensor, *args: Any) -> Any:
     device = first.device.type
-    if not torch.is_autocast_enabled(device):
+    if first.is_meta or not torch.is_autocast_enabled(device):
         return function(first, *args)
     with torch.autocast(device, enabled=False):
         return function(first, *args)

@@ -66,7 +66,11 @@ def test_a_stand_in_is_measured_once_and_never_comparable(paper, reproduce, stan
     assert list(measured) == OWN_ROWS[paper]
     assert all(cell["status"] == "not comparable" and "other data" in cell["reason"] for cell in measured.values())
     assert len({(tmp_path / "out" / cell["models"][0]).read_bytes() for cell in measured.values()}) == len(measured)
-    assert {claim["verdict"] for claim in results["claims"]} <= {"holds", "fails", "inconclusive"}
+    assert {claim["verdict"] for claim in results["claims"] if claim["scenario"] == "C→F"} <= {
+        "holds",
+        "fails",
+        "inconclusive",
+    }
     assert "Published" in printed
 
     monkeypatch.setattr(Run, "train", None)

@@ -111,9 +111,9 @@ def test_inspect_counts_draws_and_lists_problems(command, tmp_path):
 def test_help_inspect_and_score_do_not_import_torch(tmp_path):
     root, detections = trees.coco(tmp_path / "set"), trees.write(tmp_path / "none.json", "[]")
     program = """
-import sys; sys.modules["torch"] = None
+import atexit, sys; atexit.register(lambda: print("torch imported:", "torch" in sys.modules))
 import daod.cli, reproductions.cli
 daod.cli.main(["inspect", sys.argv[1]]); daod.cli.main(["score", *sys.argv[1:]]); reproductions.cli.main(["--help"])
 """
     printed = subprocess.check_output([sys.executable, "-c", program, root, detections], text=True)
-    assert all(part in printed for part in ("coco: 2 images", "COCO AP50", "--data-root"))
+    assert all(part in printed for part in ("coco: 2 images", "COCO AP50", "--data-root", "torch imported: False"))

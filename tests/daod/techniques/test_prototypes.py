@@ -90,7 +90,8 @@ def test_d1_without_one_of_the_groups_the_loss_is_zero(proposals, fused, last_st
 
 
 def test_labels_are_refreshed_on_schedule_and_prototypes_start_once(last_stage):
-    trainer = last_stage("rpa", steps=16, prototypes=Prototypes(refresh=0.25))
+    trainer = last_stage("rpa", steps=16, prototypes=Prototypes(refresh=0.25, keep_fraction=1))
+    trainer.detector.detect = lambda seen: [Detections(seen.proposals[0][:1], torch.tensor([0]), torch.ones(1))]
     technique, labelled, norms = trainer.techniques["Prototypes"], [], []
     for number in trainer.context.stage.steps:
         technique.prepare(Step(trainer.context, number))

@@ -1,0 +1,97 @@
+"""Scoring against pycocotools, and how reading a data set scales."""
+
+import contextlib
+import io
+import json
+import os
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks import measuring
+from daod.data import Dataset, Sample, open_dataset
+from daod.data.formats.cityscapes import CLASSES
+from daod.scoring import Matches, Results
+from daod.scoring.coco import coco_evaluator
+from tests import trees
+
+
+def test_voc_scoring_of_500_000_detections(benchmark):
+    """pycocotools gets one threshold and one size range, and its input is indexed before the clock starts."""
+    random, images, objects, classes = np.random.default_rng(0), 5000, 18, 8
+    corner = random.uniform(0, 900, (images, objects, 2))
+    boxes = np.concatenate([corner, corner + random.uniform(20, 120, corner.shape)], 2)
+    labels = random.integers(classes, size=(images, objects))
+    samples = [Sample(i, Path(), 1024, 1024, boxes[i], labels[i], np.zeros(objects, np.uint8)) for i in range(images)]
+    truth = Dataset(Path(), "coco", samples, tuple(map(str, range(classes))))
+    near = np.repeat(np.arange(images), 100), random.integers(objects, size=100 * images)
+    results = Results(
+        near[0], boxes[near] + random.uniform(-9, 9, (100 * images, 4)), labels[near], random.random(100 * images)
+    )
+    with contextlib.redirect_stdout(io.StringIO()):
+        evaluator = coco_evaluator(truth, results)
+        evaluator.params.iouThrs, evaluator.params.maxDets = np.array([0.5]), [100]
+        evaluator.params.areaRng, evaluator.params.areaRngLbl = [[0, 1e10]], ["all"]
+        peer = {"pycocotools": lambda: (evaluator.evaluate(), evaluator.accumulate())}
+        measuring.race(benchmark, lambda: Matches(truth, results).mean_ap(), peer)
+    assert Matches(truth, results).mean_ap() == pytest.approx(100 * evaluator.eval["precision"].mean(), abs=0.5)
+    benchmark.extra_info.update(work="VOC scoring", case="500,000 detections", target=10)
+
+
+def copies(files, count):
+    """Link each file under `count` names, with `NAME` in its own replaced."""
+    for file in files:
+        content = file.read_bytes()
+        for number in range(count):
+            copy = Path(str(file).replace("NAME", f"{number:06}"))
+            if number % 10_000 == 0:  # a file system allows only so many links
+                (original := copy).write_bytes(content)
+            else:
+                os.link(original, copy)
+        file.unlink()
+
+
+def big_set(root, name, count):
+    getattr(trees, name)(root, ["NAME"])
+    copies(list(root.rglob("NAME.*")), count)
+    if name == "coco":
+        trees.write(
+            root / "annotations.json", json.dumps(trees.coco_content([f"{number:06}" for number in range(count)]))
+        )
+    return root
+
+
+@pytest.mark.parametrize("name", ["coco", "voc"])
+def test_reading_grows_linearly(name, benchmark, tmp_path):
+    """One first read of each size. The peer is ten times the smaller set, so that a ratio of 1 is linear."""
+    small, large = (big_set(tmp_path / str(count), name, count) for count in (10_000, 100_000))
+    tenfold = 10 * measuring.seconds(open_dataset, small)
+    assert len(benchmark.pedantic(open_dataset, (large,))) == 100_000
+    megabytes = []
+    for root in (large, small):
+        tracemalloc.start()
+        open_dataset(root)
+        megabytes.append(tracemalloc.get_traced_memory()[1] / 1e6)
+        tracemalloc.stop()
+    own = benchmark.stats.stats.median
+    benchmark.extra_info.update(
+        work="first read", case=f"100,000 images, {name}", seconds=own, ratio=tenfold / own, target=1
+    )
+    benchmark.extra_info.update(
+        peer="10 × 10,000", peer_seconds=tenfold, megabytes=megabytes[0], peer_megabytes=10 * megabytes[1]
+    )
+
+
+def test_opening_cityscapes_with_a_warm_cache(benchmark, tmp_path):
+    """2,975 scenes of 18 objects, each with the publisher's four label files. The peer lists each file with its size."""
+    root = trees.cityscapes(tmp_path, ["NAME"], trees.one_of_each([*CLASSES.values()] * 3)[:18])
+    mask = next(root.rglob("*instanceIds.png"))
+    for kind in ("color", "labelIds"):
+        mask.with_name(mask.name.replace("instanceIds", kind)).write_bytes(mask.read_bytes())
+    copies(list(root.rglob("*NAME*")), 2975)
+    measuring.race(
+        benchmark, lambda: open_dataset(root, "source"), {"listing": lambda: [path.stat() for path in root.rglob("*")]}
+    )
+    benchmark.extra_info.update(work="warm read", case="Cityscapes, 2,975 images", target=1)
