@@ -12,26 +12,44 @@ from daod.training.solver import FROZEN_DETECTOR, Solver
 from daod.training.stage import Stage
 from daod.training.views import ViewSettings
 
-LENGTHS = {"paper": (55_000, 25_000, 25_000), "small": (400, 200, 400), "demo": (120, 40, 200)}
+LENGTHS = {"paper": (55_000, 25_000, 25_000), "small": (480, 120, 400), "demo": (120, 30, 150)}
 REGIONS = {"paper": 512, "small": 24, "demo": 12}
 STORED_VIEWS = {"paper": None, "small": 160, "demo": 48}
-TEST_PROPOSALS = {"small": 50, "demo": 16}
-PAPER_RPN = RpnSettings(anchor_sizes=(32, 64, 128, 256, 512), train_proposals=(6000, 1000), test_proposals=(6000, 1000))
-PAPER_WARM_UP = 5000
-FROZEN_STEM = (("backbone.conv", 0.0), ("backbone.layer1.", 0.0))
-PAPER_SOLVER = Solver(kind="sgd", rate=2e-3, layer_rates=FROZEN_STEM, weight_decay=1e-4)
-SHORT_SOLVER = replace(
-    method.SHORT_SOLVER,
-    layer_rates=(
-        *FROZEN_STEM,
-        ("backbone.", 2e-5),
-        ("head.layer4.", 1e-5),
-        ("head.attnpool.", 2e-6),
-        ("rpn.conv.", 1e-4),
-        ("head.regressor.", 5e-3),
+RPN = {
+    "paper": RpnSettings(
+        anchor_sizes=(32, 64, 128, 256, 512), train_proposals=(6000, 1000), test_proposals=(6000, 1000)
     ),
+    # Each region costs a pass through `layer4`, so there are few, and they overlap less.
+    "small": replace(
+        method.RPN["small"], channels=256, nms_iou=0.55, train_proposals=(1000, 60), test_proposals=(1500, 30)
+    ),
+    "demo": replace(
+        method.RPN["demo"], channels=256, nms_iou=0.55, train_proposals=(300, 20), test_proposals=(300, 10)
+    ),
+}
+
+FROZEN_STEM = (("backbone.conv", 0.0), ("backbone.layer1.", 0.0))
+PAPER_SOLVERS = tuple(
+    Solver(kind="sgd", rate=2e-3, layer_rates=rates, weight_decay=1e-4, warm_up=5000 / length)
+    for rates, length in zip((FROZEN_STEM, FROZEN_STEM, FROZEN_DETECTOR), LENGTHS["paper"], strict=True)
 )
-SHORT_PROMPT_RATE = 2e-3
+# In a few hundred steps CLIP's convolutions lose more than they learn, so they move only under the discriminator, and little.
+HEAD_RATES = (
+    ("head.layer4.", 0.0),
+    ("head.attnpool.c_proj.", 5e-5),
+    ("head.attnpool.", 3e-4),
+    ("head.regressor.", 1e-2),
+    ("rpn.conv.", 2e-4),
+)
+SHORT_SOLVERS = (
+    replace(method.SHORT_SOLVER, layer_rates=(("backbone.", 0.0), *HEAD_RATES)),
+    replace(
+        method.SHORT_SOLVER,
+        rate=3e-4,
+        layer_rates=(*FROZEN_STEM, ("backbone.", 1e-6), *((name, 0.3 * rate) for name, rate in HEAD_RATES)),
+    ),
+    replace(method.SHORT_SOLVER, rate=2e-3, layer_rates=FROZEN_DETECTOR),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,30 +72,29 @@ class DaPro(method.Method):
         )
 
     def detector(self) -> DetectorSettings:
-        views, rpn, fraction = self._views(), PAPER_RPN, 0.25
-        if self.scale != "paper":
-            rpn, fraction = method.RPN[self.scale], 0.5
-            rpn = replace(rpn, test_proposals=(rpn.test_proposals[0], TEST_PROPOSALS[self.scale]), channels=256)
+        views, fraction = self._views(), 0.25 if self.scale == "paper" else 0.5
         return DetectorSettings(
             network="clip-rn50",
             short_side=views.short_sides[0],
             long_side=views.long_side,
-            rpn=replace(rpn, standardise=True),
+            rpn=replace(RPN[self.scale], standardise=True),
             head=HeadSettings(samples=REGIONS[self.scale], foreground_fraction=fraction, min_score=0.001, nms_iou=0.5),
         )
 
     def stages(self) -> tuple[Stage, ...]:
-        usual, paper = LENGTHS[self.scale], self.scale == "paper"
+        paper = self.scale == "paper"
         first, second, third = (
             Stage(
                 name="source-only",
                 steps=range(length),
                 schedule=length,
-                solver=replace(PAPER_SOLVER, warm_up=PAPER_WARM_UP / full) if paper else SHORT_SOLVER,
+                solver=solver,
                 views=self._views(),
                 techniques=(Supervised(),),
             )
-            for length, full in zip(self.lengths(*usual), usual, strict=True)
+            for length, solver in zip(
+                self.lengths(*LENGTHS[self.scale]), PAPER_SOLVERS if paper else SHORT_SOLVERS, strict=True
+            )
         )
         if not paper:
             first = replace(first, techniques=(CentredLogits(), Supervised()))
@@ -91,13 +108,7 @@ class DaPro(method.Method):
         prompts = replace(
             self.prompts, stored_views=STORED_VIEWS[self.scale], stored_regions=None if paper else REGIONS[self.scale]
         )
-        third = replace(
-            third,
-            name="prompts",
-            solver=replace(
-                third.solver, layer_rates=FROZEN_DETECTOR, rate=third.solver.rate if paper else SHORT_PROMPT_RATE
-            ),
-            views=replace(third.views, batch=2, short_sides=third.views.short_sides[:1]),  # a finite set, to store
-            techniques=(prompts,),
-        )
-        return first, second, third
+        views = replace(
+            third.views, batch=2, short_sides=third.views.short_sides[:1]
+        )  # a finite set, which can be stored
+        return first, second, replace(third, name="prompts", views=views, techniques=(prompts,))

@@ -16,9 +16,6 @@ class CentredLogits(TechniqueSettings):
 
     The quickest way down from there is to make all regions alike, from which a short run does not recover. This moves
     the last bias instead, once, so that the mean region has logit 0 and CLIP's own ranking is kept.
-
-    The temperature also makes the class loss pull on the embedding a hundredfold, so the box regressor starts with
-    weights of unit size, centred in the same way, and its loss is heard too.
     """
 
     uses_target = False
@@ -38,7 +35,4 @@ class Centring(Technique):
                 images = zip(first.source.proposals, first.truth, strict=True)
                 boxes = [detector.sample_regions(*image, detector.settings.head.samples).boxes for image in images]
                 embeddings.append(head.embed(first.source.top, boxes, detector.kernels))
-            mean = torch.cat(embeddings).mean(0)
-            shift = torch.linalg.pinv(head.text) @ (head.text @ mean)
-            head.attnpool.c_proj.bias -= shift
-            head.regressor.bias.copy_(-head.regressor.weight.normal_() @ (mean - shift))
+            head.attnpool.c_proj.bias -= torch.linalg.pinv(head.text) @ (head.text @ torch.cat(embeddings).mean(0))

@@ -3,14 +3,14 @@ import copy
 import pytest
 import torch
 
-from daod.techniques.style import adain, histogram_table
+from daod.techniques.style import adain, histogram_table, statistics
 from daod.training.stage import Step, seed_torch
 from tests.kernel_checks import assert_near, wide
 
 
 def test_adain_gives_the_styles_statistics_and_no_gradient_to_them():
     content, style = (torch.randn(1, 3, 6, 7) * 3 + 1).requires_grad_(), torch.rand(1, 3, 4, 9, requires_grad=True)
-    styled = adain(content, style)
+    styled = adain(content, statistics(content), statistics(style))
     torch.testing.assert_close(torch.std_mean(styled, (2, 3)), torch.std_mean(style, (2, 3)), atol=1e-4, rtol=0)
     styled.sum().backward()
     assert style.grad is None
@@ -26,7 +26,7 @@ def test_histograms_worked_example():
 
 def test_the_source_takes_the_targets_look_and_the_target_stays(last_stage):
     trainer = last_stage("rpa", prototypes=None)
-    step, plain = Step(trainer.context, 3), Step(trainer.context, 3)
+    step, plain = Step(trainer.context, 0), Step(trainer.context, 0)
     for technique in trainer.techniques.values():
         technique.prepare(step)
     assert step.source.images[0].float().mean() == pytest.approx(step.target.images[0].float().mean(), abs=1)
@@ -39,7 +39,7 @@ def test_the_source_takes_the_targets_look_and_the_target_stays(last_stage):
     [("rpa", {"prototypes": None}), ("rpa", {"patch_discriminators": True}), ("dapro", {"prompts": None})],
 )
 def test_eq_1_and_3_in_float64_with_the_backbones_gradient_reversed(name, changes, last_stage):
-    trainer = last_stage(name, adversarial_weight=0.3, **changes)
+    trainer = last_stage(name, adversarial_weight=0.03, **changes)
     technique, step = trainer.techniques["Adversarial"], Step(trainer.context, 3)
     technique.eval()  # no dropout
     found, wanted, maps, networks = (
@@ -53,7 +53,7 @@ def test_eq_1_and_3_in_float64_with_the_backbones_gradient_reversed(name, change
         source, target = (networks[one.map](features.double()).sigmoid() for features in maps[-2:])
         squared = source.square().mean() + (1 - target).square().mean()
         wanted += (
-            0.3 * one.weight * (squared if "pixel" in one.design else -(1 - source).log().mean() - target.log().mean())
+            0.03 * one.weight * (squared if "pixel" in one.design else -(1 - source).log().mean() - target.log().mean())
         )
     assert_near(found, wanted, 1e-5)
     ours = torch.autograd.grad(found, [maps[-1], next(technique.parameters())])
