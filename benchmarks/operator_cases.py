@@ -50,7 +50,7 @@ def _spread(draw, count, low, high):
 
 
 def sweep(count, seed, on_gpu):
-    """`count` cases per operator. Regions are capped so that the plain form takes a second or two, and fits in memory."""
+    """`count` cases per operator. Regions are capped so that the plain form takes seconds, and fits in memory."""
     draw, cases = random.Random(seed), []
     for operator in OPERATORS:
         sizes = _spread(draw, count, 16, 65_536), _spread(draw, count, 256, 2048), _spread(draw, count, 1, 1203)

@@ -8,7 +8,7 @@ from daod_kernels import PromptTerms
 
 
 def roi_align(input, boxes, *args, **kwargs):
-    """torchvision's, with the casts that it needs: it lacks bfloat16, and in float16 its box coordinates are too coarse."""
+    """torchvision's, with the casts that it needs: it lacks bfloat16, and float16 boxes are too coarse."""
     wide = input if input.element_size() > 2 else input.float()
     return torchvision.ops.roi_align(wide, boxes.to(wide.dtype), *args, **kwargs).to(input.dtype)
 

@@ -85,7 +85,7 @@ def test_reading_grows_linearly(name, benchmark, tmp_path):
 
 
 def test_opening_cityscapes_with_a_warm_cache(benchmark, tmp_path):
-    """2,975 scenes of 18 objects, each with the publisher's four label files. The peer lists each file with its size."""
+    """2,975 scenes of 18 objects, each with the publisher's four label files. The peer lists and stats them."""
     root = trees.cityscapes(tmp_path, ["NAME"], trees.one_of_each([*CLASSES.values()] * 3)[:18])
     mask = next(root.rglob("*instanceIds.png"))
     for kind in ("color", "labelIds"):

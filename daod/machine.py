@@ -50,7 +50,7 @@ class Machine:
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. By default it returns each to the system, and every step faults its pages in again."""
+    """Have glibc reuse large blocks. By default it returns them, and every step faults their pages in again."""
     if platform.libc_ver()[0] == "glibc":
         mallopt, mmap_max, trim_threshold = ctypes.CDLL(None).mallopt, -4, -1
         mallopt(mmap_max, 0)

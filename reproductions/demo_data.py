@@ -17,7 +17,7 @@ def _texture(random: np.random.Generator, cells: tuple[int, int], channels: int)
         Image.fromarray(random.random(cells, np.float32)).resize(SIZE, Image.Resampling.BILINEAR)
         for _ in range(channels)
     ]
-    return np.stack(planes, 2)
+    return np.dstack([np.asarray(plane) for plane in planes])
 
 
 def _scene(random: np.random.Generator, foggy: bool) -> tuple[Image.Image, list[tuple[int, list[int]]]]:

@@ -121,10 +121,9 @@ class Reproduction:
             for table, scenario in self._places()
             if scenario.name in self.data
         ]
+        models = sum(len(runs) for *_, runs in places)
         stages = {folder for *_, runs in places for _, run in runs.values() for folder in run.stage_folders}
-        say(
-            f"{sum(len(runs) for *_, runs in places)} models from {len(stages)} stages, on {self.options.machine.describe()}"
-        )
+        say(f"{models} models from {len(stages)} stages, on {self.options.machine.describe()}")
         self._set_aside()
         for table, scenario, runs in places:
             outcome, test = self.outcomes[table.number, scenario.name], self.data[scenario.name].test
@@ -204,9 +203,7 @@ class Reproduction:
                 self._measure()
             print(terminal_report(self.paper, self._write(judge=True)))
         if not self.options.names_data and not self.options.plan:
-            print(
-                "\nThis was a demo on generated shapes. It is not a reproduction, and says nothing of the published numbers."
-            )
+            print("\nThis demo ran on generated shapes. It is not a reproduction, and says nothing of the paper.")
             print(f"To run one: {self._command(self.tables[0])}")
         say(f"Wrote {self.out / 'results.json'}")
         if self.failures:

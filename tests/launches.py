@@ -37,10 +37,13 @@ def recorded():
         yield launches
 
 
-def paper_call(name, dtype=torch.float32, layout=torch.channels_last, needs=(True, True), optional=True, bins=7):
+def paper_call(
+    name, dtype=torch.float32, layout=torch.channels_last, needs=(True, True), optional=True, bins=7, ones=False
+):
     """An operator's forward and backward pass at the papers' shapes. `optional` gives it a cam or a teacher."""
 
     def tensor(*shape, grad=False, dtype=dtype):
+        shape = [size if not ones or size in (2, 5) else 1 for size in shape]
         form = layout if len(shape) == 4 else torch.contiguous_format
         return torch.empty(shape, dtype=dtype, device="meta", memory_format=form).requires_grad_(grad)
 
@@ -49,11 +52,11 @@ def paper_call(name, dtype=torch.float32, layout=torch.channels_last, needs=(Tru
     labels, prototypes = tensor(512, dtype=torch.long), tensor(2, 512, grad=needs[1])
     cam = {"cam": tensor(512, 7, 7, grad=all(needs)) if optional else None}
     args, kwargs = {
-        "roi_align": ((maps, rois, bins), {}),
+        "roi_align": ((maps, rois, 1 if ones else bins), {}),
         "prompt_logits": (prompted, {}),
         "prompt_loss": ((*prompted, labels, tensor(9, 1024) if optional else None), {}),
         "prototype_loss": ((tensor(512, 512, 7, 7, grad=needs[0]), labels, prototypes), cam),
-        "roi_prototype_loss": ((maps, rois, labels, prototypes), cam),
+        "roi_prototype_loss": ((maps, rois, labels, prototypes), cam | {"output_size": 1 if ones else 7}),
     }[name]
 
     def call():
@@ -86,7 +89,10 @@ def every_configuration():
                     getattr(arg, "ndim", 0) > 2 and arg.shape[1] == 512 for arg in launch[1]
                 )
                 found.setdefault((*configuration(*launch), strided and layout), launch)
-    return list(found.values())
+    with recorded() as launches:  # a size of 1 is compiled in too, and turns a tensor into a constant
+        for name in OPERATORS:
+            paper_call(name, ones=True)()
+    return [*found.values(), *launches]
 
 
 def spilled_bytes(compiled):

@@ -1,5 +1,6 @@
 """What every command does around its own work: errors, exit status, and printing."""
 
+import io
 import json
 import sys
 from collections.abc import Callable, Mapping
@@ -24,6 +25,9 @@ MEASURES = {
 
 
 def run(command: Callable[[], None]) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # not every console can show every name
     try:
         command()
     except DaodError as error:

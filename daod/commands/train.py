@@ -63,6 +63,8 @@ class Train:
         target = read_dataset(self.target, "target", self.reading) if self.target else source
         test = read_dataset(self.test, "test", self.reading) if self.test else None
         checked(source, target, test or source)
+        if test and (seen := {s.digest for s in source.samples} & {s.digest for s in test.samples}):
+            say(f"{len(seen):,} of the {len(test):,} test images are in the source too, so the score will flatter")
         source = source.for_training(self.classes)
         return source, target, test and test.for_testing(source.classes)
 
@@ -95,7 +97,7 @@ class Train:
         recipe = method.recipe(source.classes)
         run = Run(recipe=recipe, source=source, target=target, seed=self.seed, folder=self.out, machine=self.machine)
         steps = sum(len(stage.steps) for stage in recipe.stages)
-        record = {
+        record: dict[str, Any] = {
             "format": RECORD_FORMAT,
             "method": self.method,
             "scale": method.scale,

@@ -56,7 +56,7 @@ def write_contact_sheet(dataset: Dataset, path: Path) -> None:
         for box, label, counts in zip(
             sample.boxes * image.width / sample.width, sample.labels, sample.kinds == Kind.OBJECT, strict=True
         ):
-            colour = tuple(round(255 * part) for part in colorsys.hsv_to_rgb(label * 0.382 % 1, 0.8, 1))
+            colour = tuple(round(255 * part) for part in colorsys.hsv_to_rgb(label * 0.382 % 1, 0.6, 1))
             pen.rectangle(box.tolist(), outline=colour if counts else "grey", width=2 if counts else 1)
             if counts:
                 pen.text(

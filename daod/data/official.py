@@ -89,7 +89,7 @@ class OfficialSet:
     def read(self, root: Path, split: str, role: Role, options: ReadOptions) -> Dataset:
         if not (parts := self.parts(root, split)):
             raise DaodError(self.missing(root, split))
-        dataset = read_parts(parts[0].place, parts, role, options)
+        dataset = read_parts(parts[0].place, parts, role, options, complete=True)
         advice = [f"{self.title} is not whole. {self.advice(root)}"] if dataset.problems else []
         return dataclasses.replace(dataset, problems=[*advice, *dataset.problems])
 

@@ -49,12 +49,18 @@ def _choose(path: Path, parts: list[Part], role: Role) -> list[Part]:
     raise DaodError(f"{path}: has no single {' or '.join(SPLITS[role])} split; name one of {choices}")
 
 
-def read_parts(path: Path, parts: Sequence[Part], role: Role, options: ReadOptions) -> Dataset:
-    """Read on past every fault, and leave them all in the result's `problems`."""
+def read_parts(
+    path: Path, parts: Sequence[Part], role: Role, options: ReadOptions, *, complete: bool = False
+) -> Dataset:
+    """Read on past every fault, and leave them all in the result's `problems`. A `complete` set labels every image."""
     reading = Reading(options, labels=role != "target", pixels=role != "truth")
     for part in parts:
         with reading.noting(part.place):
             part.read(reading)
+    if complete and reading.labels:
+        reading.problems += [
+            f"{image}: has no label file" for image, entry in reading.entries.items() if not entry.label_file
+        ]
     dataset = reading.dataset(path, next((part.format for part in parts if part.format != "images"), "images"))
     if not dataset.samples and not dataset.problems:
         raise DaodError(f"{path}: holds no images, and no labels in a known format")

@@ -65,6 +65,8 @@ class Reading:
     _labels: dict[str, int] = field(default_factory=dict)
 
     def label(self, name: str) -> int:
+        if not name.strip():
+            raise ValueError("a class has no name")
         label = self._labels.setdefault(name_key(name), len(self.classes))
         if label == len(self.classes):
             self.classes.append(name.strip())
@@ -87,7 +89,7 @@ class Reading:
             self.problems.append(f"{place}: {error}")
 
     def paired(self, image_folder: Path, label_files: Mapping[str, Path]) -> Iterator[tuple[Entry, Path]]:
-        """Add each image, and yield those that have a label file of the same name. One without an image is a problem."""
+        """Add each image, and yield those with a label file of their name. A label file left over is a problem."""
         unused = dict(label_files) if self.labels else {}
         for name, image in folders.walk(image_folder, *images.SUFFIXES):
             entry = self.add(Entry(name, image, label_files.get(key := name_key(name))))
@@ -127,12 +129,12 @@ class Reading:
         clipped = stated.clip(0, np.where(facts[:, :4] > 0, facts[:, :4], np.inf))
         keep = (clipped[:, 2:] > clipped[:, :2]).all(1)
         dropped = [
-            f"{entries[i].label_file}: the box {box.round(2).tolist()} has no area in {entries[i].image.name}, and is left out"
+            f"{entries[i].label_file}: the box {box.round(2).tolist()} has no area in {entries[i].image.name}; left out"
             for i, box in zip(owner[~keep], stated[~keep], strict=True)
         ]
         boxes = np.where(facts[:, 5:], stated, clipped)[keep]
         areas = np.array([area for entry in entries for area in entry.areas or ()])
-        areas = areas[keep] if len(areas) == len(keep) else (boxes[:, 2:] - boxes[:, :2]).prod(1)
+        areas = areas[keep] if len(areas) == len(rows) else (boxes[:, 2:] - boxes[:, :2]).prod(1)
 
         # Labels follow the names' order, and so not the order in which files happen to mention them.
         order = sorted(range(len(self.classes)), key=lambda label: name_key(self.classes[label]))

@@ -46,7 +46,7 @@ class FasterRcnn(nn.Module):
         return self.rpn.conv.weight.device
 
     def sample_regions(self, proposals: Tensor, objects: Objects, count: int | None) -> Regions:
-        """`count` of the proposals and true boxes, balanced between foreground and background; or all that have a label."""
+        """A balanced draw of `count` from the proposals and true boxes; without `count`, all that are not ignored."""
         boxes = torch.cat([proposals, objects.boxes])
         matches = match(boxes, objects, FOREGROUND_IOU, FOREGROUND_IOU)
         limits = (

@@ -14,7 +14,7 @@ class RpnSettings:
     channels: int | None = None
     """Of the hidden layer; by default, as many as the backbone's map has."""
     standardise: bool = False
-    """Centre each channel of an image's map, and scale all to variance 1: CLIP's maps vary little around large means."""
+    """Centre each channel of the map, and scale all to variance 1: CLIP's maps vary little around large means."""
     positive_iou: float = 0.7
     ignore_border_anchors: bool = False
     smooth_l1_beta: float = 0.0
@@ -53,5 +53,8 @@ class DetectorSettings:
         def with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
             return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
 
-        parts = {"rpn": RpnSettings(**with_tuples(stored["rpn"])), "head": HeadSettings(**with_tuples(stored["head"]))}
+        parts: dict[str, Any] = {
+            "rpn": RpnSettings(**with_tuples(stored["rpn"])),
+            "head": HeadSettings(**with_tuples(stored["head"])),
+        }
         return DetectorSettings(**with_tuples(stored) | parts)

@@ -33,7 +33,7 @@ PAPER_SOLVERS = tuple(
     Solver(kind="sgd", rate=2e-3, layer_rates=rates, weight_decay=1e-4, warm_up=5000 / length)
     for rates, length in zip((FROZEN_STEM, FROZEN_STEM, FROZEN_DETECTOR), LENGTHS["paper"], strict=True)
 )
-# In a few hundred steps CLIP's convolutions lose more than they learn, so they move only under the discriminator, and little.
+# In a few hundred steps CLIP's convolutions lose more than they learn, so only the second stage moves them, a little.
 HEAD_RATES = (
     ("head.layer4.", 0.0),
     ("head.attnpool.c_proj.", 5e-5),

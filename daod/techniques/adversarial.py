@@ -18,7 +18,7 @@ class Discriminator:
     map: str
     """The backbone's map that it reads."""
     design: Literal["pixel", "normalised pixel", "image", "patch"]
-    """RPA's D1 and DA-Pro's, with a squared error per position; and the two forms of RPA's D2 and D3, with a log loss."""
+    """RPA's D1 and DA-Pro's, with a squared error per position; two forms of RPA's D2 and D3, with a log loss."""
     weight: float
 
 

@@ -35,4 +35,4 @@ class Centring(Technique):
                 images = zip(first.source.proposals, first.truth, strict=True)
                 boxes = [detector.sample_regions(*image, detector.settings.head.samples).boxes for image in images]
                 embeddings.append(head.embed(first.source.top, boxes, detector.kernels))
-            head.attnpool.c_proj.bias -= torch.linalg.pinv(head.text) @ (head.text @ torch.cat(embeddings).mean(0))
+            head.attnpool.c_proj.bias.sub_(torch.linalg.pinv(head.text) @ (head.text @ torch.cat(embeddings).mean(0)))

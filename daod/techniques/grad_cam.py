@@ -7,7 +7,7 @@ from daod.detector.vgg import VggHead
 
 
 def grad_cam(head: VggHead, pooled: Tensor, labels: Tensor) -> Tensor:
-    """`[N, h, w]` maps of 0 to 1 from `[N, C, h, w]` regions, for the logit of each region's label. They are constants."""
+    """`[N, h, w]` constants of 0 to 1, from `[N, C, h, w]` regions, for the logit of each region's label."""
     pooled = pooled.detach().requires_grad_()
     with torch.enable_grad():
         logits = head.classifier(head.dense(pooled)).gather(1, labels[:, None])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -125,7 +126,7 @@ class PrototypeAlignment(Technique):
             cam[foreground] = grad_cam(
                 self.head, self.head.pool(seen.top.detach(), chosen, detector.kernels), classes[foreground]
             )
-        options = {"cam": cam, "margin": settings.margin, "backend": detector.kernels}
+        options: dict[str, Any] = {"cam": cam, "margin": settings.margin, "backend": detector.kernels}
         if settings.fused:
             return roi_prototype_loss(
                 seen.rpn.hidden,

@@ -30,11 +30,11 @@ class RegionStore:
     @torch.no_grad()
     def _compute(self, view: View) -> dict[str, Tensor]:
         detector = self.context.detector.eval()
-        image, objects, _ = render(self.feed.dataset.samples[view.index], view)
+        image, objects, _ = render(self.feed.dataset.samples[view.sample], view)
         seen = Pass(detector, [image.to(detector.device)])
         (proposals,) = detector.rpn.propose(seen.rpn, seen.sizes, detector.settings.rpn.train_proposals)
         with torch.random.fork_rng([detector.device] if detector.device.type == "cuda" else []):
-            seed_torch(view.index, view.flipped, *view.window)
+            seed_torch(view.sample, view.flipped, *view.window)
             # A target view has no objects, so its regions are a uniform draw from the proposals.
             boxes, labels, _ = detector.sample_regions(proposals, objects.to(detector.device), self.regions)
         return {"embeddings": detector.head.embed(seen.top, [boxes], detector.kernels).half(), "labels": labels}

@@ -66,7 +66,7 @@ class Trainer(nn.Module):
             ", ".join(f"the loss {name!r}" for name, loss in losses.items() if not loss.isfinite()) or "the gradient"
         )
         feeds = (context.source, context.target) if context.stage.uses_target else (context.source,)
-        images = ", ".join(str(feed.dataset.samples[view.index].path) for feed in feeds for view in feed.views(number))
+        images = ", ".join(str(feed.dataset.samples[view.sample].path) for feed in feeds for view in feed.views(number))
         fault = f"{names} is not finite at step {number} of stage {context.stage.name!r}, on {images}"
         self.bad_steps += 1
         if self.bad_steps >= MAX_BAD_STEPS:

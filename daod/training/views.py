@@ -29,7 +29,7 @@ class ViewSettings:
 
 
 class View(NamedTuple):
-    index: int
+    sample: int
     flipped: bool
     size: tuple[int, int]  # width and height after resizing
     window: tuple[int, int, int, int]  # corners, in the resized image before it is flipped
@@ -96,7 +96,7 @@ class Feed:
         return [self.view(step * self.settings.batch + slot) for slot in range(self.settings.batch)]
 
     def _submit(self, step: int) -> list[Future[Example]]:
-        return [self.pool.submit(render, self.dataset.samples[view.index], view) for view in self.views(step)]
+        return [self.pool.submit(render, self.dataset.samples[view.sample], view) for view in self.views(step)]
 
     def examples(self, step: int, device: torch.device) -> list[Example]:
         ahead = range(step, step + (2 if device.type == "cpu" else 8))

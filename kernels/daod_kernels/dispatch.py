@@ -49,7 +49,7 @@ def _without_autocast(function: Callable[..., Any], first: Tensor, *args: Any) -
 class Operator:
     """`torch.ops.daod.<name>` and its gradient, from the `forward` and `backward` of the folder `<name>`.
 
-    `forward(*arguments)` returns a list: the result, then what the backward pass reuses (the result too, if `reuses_result`).
+    `forward(*arguments)` returns a list: the result, then what `backward` reuses (with `reuses_result`, all of it).
     `backward(grad, reused, needs, *arguments)` returns one gradient for each of the first `differentiable` arguments,
     None where `needs` is false. Tensor arguments come first. `outputs(*arguments)` allocates what `forward` returns.
     """

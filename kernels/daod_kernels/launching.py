@@ -1,7 +1,7 @@
 """The one place where Triton kernels are launched.
 
 Block sizes are fixed and nothing is autotuned, so a first call is like any other, and the order of every sum depends on
-the shapes alone.
+the shapes alone. In a kernel's signature `tuple[...]` is quoted, because Triton evaluates the annotations of arguments.
 """
 
 import contextlib

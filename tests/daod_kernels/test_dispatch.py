@@ -146,7 +146,7 @@ def test_without_triton_auto_runs_and_only_torch_is_imported():
     program = """
 import sys; sys.modules["triton"] = None
 import torch, daod_kernels
-print(daod_kernels.roi_align(torch.ones(1, 1, 4, 4), [torch.tensor([[0., 0, 3, 3]])], 1).item())
+print(daod_kernels.roi_align(torch.ones(1, 1, 4, 4), [torch.tensor([[0., 0, 2, 2]])], 1).item())
 print([name for name in ("daod", "torchvision") if name in sys.modules])
 daod_kernels.prompt_logits(torch.ones(1, 2), torch.ones(1, 1, 2), backend="triton")
 """

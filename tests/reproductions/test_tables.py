@@ -57,7 +57,7 @@ def test_statuses():
 
 
 def test_a_scenes_images_are_resampled_together():
-    """The better model finds more in one scene of three images, which is no evidence; in three scenes of four, it is."""
+    """The better model finds more in one scene of three images, which is no evidence; in three scenes, it is."""
     box = np.array([[0.0, 0, 9, 9]])
 
     def interval(scenes):

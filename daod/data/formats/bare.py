@@ -8,8 +8,8 @@ from daod.data.reading import Entry, Part, Reading
 
 
 def find(path: Path) -> list[Part]:
-    splits = folders.split_folders(folders.subfolder(path, "images") or path) or {path: None}
-    return [Part("images", split, place, functools.partial(_read, place)) for place, split in splits.items()]
+    splits = list(folders.split_folders(folders.subfolder(path, "images") or path).items())
+    return [Part("images", split, place, functools.partial(_read, place)) for place, split in splits or [(path, None)]]
 
 
 def _read(path: Path, reading: Reading) -> None:

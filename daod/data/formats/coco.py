@@ -101,7 +101,7 @@ def _read_boxes(file: Path, content: dict[str, Any], entries: dict[int | str, En
     labels: dict[int | str, int] = {}
     for number, category in enumerate(content.get("categories") or ()):
         with reading.noting(f"{file}: categories[{number}]"):
-            label = reading.label(str(category["name"]))
+            label = reading.label("" if category["name"] is None else str(category["name"]))
             if labels.setdefault(id_key(category["id"]), label) != label:
                 raise ValueError(f"repeats the id {category['id']!r}")
             reading.category_ids[category["id"]] = label

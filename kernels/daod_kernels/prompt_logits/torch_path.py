@@ -22,7 +22,7 @@ def forward(features: Tensor, text: Tensor, temperature: float) -> list[Tensor]:
 def backward(
     grad: Tensor, reused: list[Tensor], needs: list[bool], features: Tensor, text: Tensor, temperature: float
 ) -> list[Tensor | None]:
-    """Length does not change a cosine, so each gradient loses its part along its own row: `sum(grad * logits)` of it."""
+    """Length does not change a cosine, so each gradient loses its part along its row: `sum(grad * logits)`."""
     logits, feature_scale, prompt_scale = reused
     features, prompts = features.to(grad.dtype), text.flatten(0, 1).to(grad.dtype)
     along = (grad * logits).flatten(1)

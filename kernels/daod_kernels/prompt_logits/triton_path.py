@@ -30,19 +30,19 @@ def _inverse_root(squares: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _prompt_offsets(prompt: tl.tensor, classes: int, strides: tuple[int, ...]) -> tl.tensor:
+def _prompt_offsets(prompt: tl.tensor, classes: int, strides: "tuple[int, ...]") -> tl.tensor:
     return prompt // classes * strides[0] + prompt % classes * strides[1]
 
 
 @triton.jit
 def _forward_kernel(
     features: tl.tensor,
-    feature_strides: tuple[int, ...],
+    feature_strides: "tuple[int, ...]",
     text: tl.tensor,
-    text_strides: tuple[int, ...],
+    text_strides: "tuple[int, ...]",
     extra: tl.tensor,
-    extra_strides: tuple[int, ...],
-    sizes: tuple[int, ...],
+    extra_strides: "tuple[int, ...]",
+    sizes: "tuple[int, ...]",
     temperature: float,
     result: Cosines,
     counter: tl.tensor,
@@ -82,7 +82,7 @@ def cosine_forward(
     extra: Tensor | None = None,
     counter: Tensor | None = None,
 ) -> None:
-    """Fill `result`. `extra` is one more head, `[K, D]`; `counter` is set to zero, which saves the next kernel a launch."""
+    """Fill `result`. `extra` is one more head, `[K, D]`; `counter` is zeroed for the next kernel."""
     grid = (
         max(triton.cdiv(len(features), ROWS.value), 1),
         max(triton.cdiv(len(result.prompt_scale), PROMPTS.value), 1),
@@ -107,14 +107,14 @@ def cosine_forward(
 @triton.jit
 def _backward_kernel(
     features: tl.tensor,
-    feature_strides: tuple[int, ...],
+    feature_strides: "tuple[int, ...]",
     text: tl.tensor,
-    text_strides: tuple[int, ...],
-    sizes: tuple[int, ...],
+    text_strides: "tuple[int, ...]",
+    sizes: "tuple[int, ...]",
     temperature: float,
     saved: Cosines,
     logit_stride: int,
-    upstream: tuple[tl.tensor, ...],
+    upstream: "tuple[tl.tensor, ...]",
     grad_features: tl.tensor,
     partial: tl.tensor,
     splits: int,
@@ -173,8 +173,8 @@ def _summed(partial: tl.tensor, splits: int, depth: int, d: tl.tensor) -> tl.ten
 @triton.jit
 def _prompts_kernel(
     text: tl.tensor,
-    strides: tuple[int, ...],
-    sizes: tuple[int, ...],
+    strides: "tuple[int, ...]",
+    sizes: "tuple[int, ...]",
     temperature: float,
     prompt_scale: tl.tensor,
     partial: tl.tensor,
@@ -253,7 +253,7 @@ def cosine_backward(
 
 @triton.jit
 def _given_tile(
-    upstream: tuple[tl.tensor, ...],
+    upstream: "tuple[tl.tensor, ...]",
     logits: tl.tensor,
     row: tl.tensor,
     prompt: tl.tensor,

@@ -17,7 +17,7 @@ _CERTAINTY, _COEFFICIENTS = tl.constexpr(CERTAINTY), tl.constexpr(COEFFICIENTS)
 
 @triton.jit
 def _softmax_statistics(logits: tl.tensor, offsets: tl.tensor, real: tl.tensor, classes: int) -> tuple[tl.tensor, ...]:
-    """Of each row of one head: the greatest logit, the log of the sum relative to it, and the first class that has it."""
+    """Of each row of one head: the greatest logit, the log-sum-exp beyond it, and its class."""
     most, total = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
     best = tl.zeros([ROWS], tl.int64)
     for part in range(tl.cdiv(classes, CLASSES)):
@@ -55,7 +55,7 @@ def _focal(entropy: tl.tensor, weight: tl.tensor, gamma: float) -> tuple[tl.tens
 
 @triton.jit
 def _finish(
-    partial: tl.tensor, weights: tuple[float, ...], loss: tl.tensor, terms: tl.tensor, divisors: tl.tensor
+    partial: tl.tensor, weights: "tuple[float, ...]", loss: tl.tensor, terms: tl.tensor, divisors: tl.tensor
 ) -> None:
     """Add up the programs' sums, in order."""
     slot, programs = tl.arange(0, SUMS), tl.num_programs(0)
@@ -82,12 +82,12 @@ def _terms_kernel(
     label_stride: int,
     rows: int,
     classes: int,
-    weights: tuple[float, ...],
-    constants: tuple[float, ...],
+    weights: "tuple[float, ...]",
+    constants: "tuple[float, ...]",
     coefficients: tl.tensor,
     partial: tl.tensor,
     counter: tl.tensor,
-    results: tuple[tl.tensor, ...],
+    results: "tuple[tl.tensor, ...]",
     HEADS: tl.constexpr,
 ) -> None:
     threshold, gamma, background_weight = constants
@@ -161,7 +161,7 @@ def _terms_kernel(
 
 @triton.jit
 def _gradient_tile(
-    upstream: tuple[tl.tensor, ...],
+    upstream: "tuple[tl.tensor, ...]",
     logits: tl.tensor,
     row: tl.tensor,
     prompt: tl.tensor,

@@ -41,7 +41,7 @@ def _hinge_kernel(
 
 @triton.jit
 def _slope_tile(
-    upstream: tuple[tl.tensor, ...],
+    upstream: "tuple[tl.tensor, ...]",
     logits: tl.tensor,
     row: tl.tensor,
     prompt: tl.tensor,
@@ -70,7 +70,7 @@ def contrast_backward(grad: Tensor, reused: list[Tensor], needs: list[bool], pro
 
 @triton.jit
 def _position_weights(
-    cam: tl.tensor, cam_strides: tuple[int, ...], region: tl.tensor, position: tl.tensor, positions: int
+    cam: tl.tensor, cam_strides: "tuple[int, ...]", region: tl.tensor, position: tl.tensor, positions: int
 ) -> tl.tensor:
     weights = tl.full([POSITIONS], 1.0, tl.float32)
     if cam is not None:
@@ -83,14 +83,14 @@ def _position_weights(
 @triton.jit
 def _pool_kernel(
     features: tl.tensor,
-    strides: tuple[int, ...],
-    shape: tuple[int, ...],
+    strides: "tuple[int, ...]",
+    shape: "tuple[int, ...]",
     cam: tl.tensor,
-    cam_strides: tuple[int, ...],
+    cam_strides: "tuple[int, ...]",
     pooled: tl.tensor,
     TRANSPOSED: tl.constexpr,
 ) -> None:
-    """`pooled = features @ (1 + cam)` for one region; transposed, `features = pooled ⊗ (1 + cam)`, which is its gradient."""
+    """`pooled = features @ (1 + cam)` for one region; transposed, its gradient `features = pooled ⊗ (1 + cam)`."""
     _, channels, positions = shape
     region, channel = tl.program_id(0).to(tl.int64), block(tl.program_id(1), CHANNELS)
     own, row = features + region * strides[0], pooled + region * channels + channel
@@ -109,7 +109,11 @@ def _pool_kernel(
 
 @triton.jit
 def _cam_kernel(
-    features: tl.tensor, strides: tuple[int, ...], shape: tuple[int, ...], grad_pooled: tl.tensor, grad_cam: tl.tensor
+    features: tl.tensor,
+    strides: "tuple[int, ...]",
+    shape: "tuple[int, ...]",
+    grad_pooled: tl.tensor,
+    grad_cam: tl.tensor,
 ) -> None:
     _, channels, positions = shape
     region, position = tl.program_id(0).to(tl.int64), block(tl.program_id(1), POSITIONS)

@@ -14,12 +14,12 @@ class Axis(NamedTuple):
 
     first: Tensor  # [N, bins, 1]: the lowest sample of each bin
     step: Tensor  # [N, 1, 1]: never zero
-    count: Tensor  # [N, 1, 1]: samples per bin; zero for a box that gives zeros
+    samples: Tensor  # [N, 1, 1]: how many per bin; zero for a box that gives zeros
     length: int
 
     def merged(self) -> "Axis":
         """All bins as one, whose weights are the mean of theirs."""
-        return Axis(self.first.amin(1, keepdim=True), self.step, self.count * self.first.shape[1], self.length)
+        return Axis(self.first.amin(1, keepdim=True), self.step, self.samples * self.first.shape[1], self.length)
 
     def weights(self, start: Tensor | int, width: int) -> Tensor:
         """`[N, bins, width]`: the weight in each bin of the pixels from `start` on.
@@ -30,12 +30,12 @@ class Axis(NamedTuple):
         edges = torch.arange(-1, width + 1, dtype=self.first.dtype, device=self.first.device) + start
         offsets = edges.clamp_max(self.length) - self.first
         below = offsets / self.step
-        below = torch.where(edges < self.length, below.ceil(), below.floor() + 1).clamp_min_(0).minimum(self.count)
+        below = torch.where(edges < self.length, below.ceil(), below.floor() + 1).clamp_min_(0).minimum(self.samples)
         inside = below.diff()
         mean = (below[..., :-1] + below[..., 1:] - 1).mul_(self.step / 2).sub_(offsets[..., :-1]).clamp_(0, 1)
         gaps = edges[..., :-1]
         upper = mean.masked_fill_(gaps < 0, 1).masked_fill_(gaps >= self.length - 1, 0).mul_(inside)
-        return (upper[..., :-1] + inside[..., 1:]).sub_(upper[..., 1:]).div_(self.count.clamp_min(1))
+        return (upper[..., :-1] + inside[..., 1:]).sub_(upper[..., 1:]).div_(self.samples.clamp_min(1))
 
     def dense(self) -> Tensor:
         """`[N, bins, length]`."""
@@ -44,7 +44,7 @@ class Axis(NamedTuple):
     def window(self) -> tuple[Tensor, Tensor]:
         """The first pixel that each bin touches, `[N, bins, 1]`, and the weights from there to the last."""
         start = self.first.floor().clamp_(0, self.length - 1)
-        last = (self.first + self.step * (self.count - 1)).floor_().add_(1).clamp_(0, self.length - 1)
+        last = (self.first + self.step * (self.samples - 1)).floor_().add_(1).clamp_(0, self.length - 1)
         return start.long(), self.weights(start, max(int((last - start).max()), 0) + 1)
 
 

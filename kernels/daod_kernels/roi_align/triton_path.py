@@ -1,4 +1,4 @@
-"""RoIAlign as two gathers: each bin from its pixels, and each pixel's gradient from the bins that touch it. No atomics."""
+"""RoIAlign as two gathers, with no atomics: each bin from its pixels, and each pixel's gradient from its bins."""
 
 from typing import Any
 
@@ -19,10 +19,10 @@ SCANNED = tl.constexpr(128)  # boxes tested at once
 @triton.jit
 def gather_bins(
     input: tl.tensor,
-    strides: tuple[int, ...],
-    shape: tuple[int, ...],
+    strides: "tuple[int, ...]",
+    shape: "tuple[int, ...]",
     tables: Tables,
-    bins: tuple[int, int],
+    bins: "tuple[int, int]",
     box: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
@@ -52,12 +52,12 @@ def gather_bins(
 @triton.jit
 def _forward_kernel(
     input: tl.tensor,
-    strides: tuple[int, ...],
-    shape: tuple[int, ...],
+    strides: "tuple[int, ...]",
+    shape: "tuple[int, ...]",
     tables: Tables,
-    bins: tuple[int, int],
+    bins: "tuple[int, int]",
     output: tl.tensor,
-    output_strides: tuple[int, ...],
+    output_strides: "tuple[int, ...]",
     COLUMNS: tl.constexpr,
 ) -> None:
     box, row = tl.program_id(0).to(tl.int64) // bins[0], tl.program_id(0) % bins[0]
@@ -74,7 +74,7 @@ def _forward_kernel(
 @triton.jit
 def _mix_rows(
     grad: tl.tensor,
-    strides: tuple[int, ...],
+    strides: "tuple[int, ...]",
     down: tl.tensor,
     rows: int,
     height: int,
@@ -99,13 +99,13 @@ def _mix_rows(
 @triton.jit
 def _backward_kernel(
     grad: tl.tensor,
-    grad_strides: tuple[int, ...],
+    grad_strides: "tuple[int, ...]",
     tables: Tables,
-    bins: tuple[int, int],
+    bins: "tuple[int, int]",
     count: int,
     result: tl.tensor,
-    strides: tuple[int, ...],
-    shape: tuple[int, ...],
+    strides: "tuple[int, ...]",
+    shape: "tuple[int, ...]",
     PRECISION: tl.constexpr,
 ) -> None:
     _, channels, height, width = shape

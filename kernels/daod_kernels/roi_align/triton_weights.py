@@ -85,10 +85,10 @@ def _axis(
 @triton.jit
 def _tables_kernel(
     rois: tl.tensor,
-    roi_strides: tuple[int, int],
+    roi_strides: "tuple[int, int]",
     tables: Tables,
-    shape: tuple[int, ...],
-    bins: tuple[int, int],
+    shape: "tuple[int, ...]",
+    bins: "tuple[int, int]",
     spatial_scale: float,
     sampling_ratio: int,
     offset: float,

@@ -1,4 +1,4 @@
-"""Pooling as a matrix product whose weights, `Ayᵀ (1 + cam) Ax`, are made in registers. The gradient is its transpose."""
+"""Pooling, and its gradient, as matrix products whose weights `Ayᵀ (1 + cam) Ax` are made in registers."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ COLUMNS = tl.constexpr(8)
 
 @triton.jit
 def _mix_kernel(
-    down: tl.tensor, cam: tl.tensor, strides: tuple[int, ...], bins: tuple[int, int], height: int, mixed: tl.tensor
+    down: tl.tensor, cam: tl.tensor, strides: "tuple[int, ...]", bins: "tuple[int, int]", height: int, mixed: tl.tensor
 ) -> None:
     """`mixed[n] = (1 + cam[n])ᵀ · Ay[n]`, of shape `[columns, H]`."""
     box, y = tl.program_id(0).to(tl.int64), block(tl.program_id(1), STRIP)
@@ -44,7 +44,7 @@ def _mix_kernel(
 def _weights(
     tables: Tables,
     mixed: tl.tensor,
-    shape: tuple[int, ...],
+    shape: "tuple[int, ...]",
     columns: int,
     boxes: tl.tensor,
     used: tl.tensor,
@@ -65,8 +65,8 @@ def _weights(
 @triton.jit
 def _forward_kernel(
     input: tl.tensor,
-    strides: tuple[int, ...],
-    shape: tuple[int, ...],
+    strides: "tuple[int, ...]",
+    shape: "tuple[int, ...]",
     tables: Tables,
     mixed: tl.tensor,
     columns: int,
@@ -104,8 +104,8 @@ def _forward_kernel(
 @triton.jit
 def _backward_kernel(
     result: tl.tensor,
-    strides: tuple[int, ...],
-    shape: tuple[int, ...],
+    strides: "tuple[int, ...]",
+    shape: "tuple[int, ...]",
     tables: Tables,
     mixed: tl.tensor,
     columns: int,
@@ -137,10 +137,10 @@ def _backward_kernel(
 @triton.jit
 def _cam_kernel(
     input: tl.tensor,
-    strides: tuple[int, ...],
-    shape: tuple[int, ...],
+    strides: "tuple[int, ...]",
+    shape: "tuple[int, ...]",
     tables: Tables,
-    bins: tuple[int, int],
+    bins: "tuple[int, int]",
     grad_pooled: tl.tensor,
     grad_cam: tl.tensor,
 ) -> None:

@@ -100,7 +100,7 @@ def test_inspect_counts_draws_and_lists_problems(command, tmp_path):
     }
     assert (status, json.loads(printed)) == (0, expected)
     with Image.open(tmp_path / "sheet.png") as sheet:
-        assert sheet.getpixel((48, 70)) == (255, 51, 51)  # the first box's left edge
+        assert sheet.getpixel((48, 70)) == (255, 102, 102)  # the first box's left edge
     trees.write(root / "Annotations/[red]c.xml", "")
     status, printed, _ = command(main, "inspect", root)
     assert status == 1

@@ -53,6 +53,13 @@ def test_a_missing_set_is_named_with_its_address_and_tree(name, tmp_path):
         OFFICIAL[name].read(tmp_path, "train", "source", ReadOptions())
 
 
+def test_a_set_that_lacks_a_label_file_is_not_whole(tmp_path):
+    (trees.kitti(tmp_path) / "training/label_2/a.txt").unlink()
+    advice, problem = OFFICIAL["kitti"].read(tmp_path, "train", "test", ReadOptions()).problems
+    assert advice.startswith("KITTI is not whole. Get it from")
+    assert problem.endswith("a.png: has no label file")
+
+
 def test_archives_unpacked_into_folders_of_their_own(tmp_path):
     root = trees.official(tmp_path)
     moves = {

@@ -49,6 +49,7 @@ def test_all_problems_are_reported_at_once_with_their_files(tmp_path):
         (lambda content: content["annotations"][0].update(bbox=[1, 2, 3]), "four numbers"),
         (lambda content: content["annotations"][0].update(bbox=[1, 2, 3, float("nan")]), "not finite"),
         (lambda content: content["annotations"][0].pop("bbox"), "lacks 'bbox'"),
+        (lambda content: content["categories"][0].update(name=None), "a class has no name"),
         (lambda content: content.pop("images"), "not a COCO data set"),
     ],
 )

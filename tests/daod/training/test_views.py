@@ -38,7 +38,7 @@ def test_boxes_stay_on_their_pixels_and_each_epoch_shows_every_image(tmp_path):
     with ThreadPoolExecutor(1) as pool:
         feed = Feed(open_dataset(tmp_path), settings, [0], pool)
         for step in range(5):
-            assert sorted(view.index for view in feed.views(step)) == [0, 1, 2]
+            assert sorted(view.sample for view in feed.views(step)) == [0, 1, 2]
             for image, objects, _ in feed.examples(step, torch.device("cpu")):
                 white = (image[0] > 127).nonzero().flip(1)
                 assert [*white.amin(0), *white.amax(0) + 1] == pytest.approx(objects.boxes[0].tolist(), abs=1)
