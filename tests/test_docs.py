@@ -27,7 +27,9 @@ def test_the_kernels_page(monkeypatch):
 
 def test_the_data_page(tmp_path, monkeypatch):
     monkeypatch.chdir(trees.coco(tmp_path))
-    trees.write(tmp_path / "detections.json", '[{"image_id": 1, "category_id": 1, "bbox": [10, 5, 20, 20], "score": 1}]')
+    trees.write(
+        tmp_path / "detections.json", '[{"image_id": 1, "category_id": 1, "bbox": [10, 5, 20, 20], "score": 1}]'
+    )
     names = run_examples("data.md")
     assert names["scores"]["ap50"] == pytest.approx(25)
     assert names["interval"].tolist() == [0, 50]

@@ -78,6 +78,7 @@ def test_every_kernel_compiles_ahead_of_time_within_its_budget(target, compiling
     assert compiling[target].wait() == 0
     usage, folder = json.loads(printed), Path(daod_kernels.__file__).parent
     assert len(usage) == sum(path.read_text().count("_kernel(") for path in folder.rglob("*.py"))
+    spills = BUDGETS["spilled, bytes"][target]  # per thread, with a little room for other releases of Triton
     for kernel, (_, shared, spilled) in usage.items():
         assert shared <= BUDGETS["shared memory, bytes"][target], kernel
-        assert spilled <= BUDGETS["spilled, bytes"][target].get(kernel, 0), kernel
+        assert spilled <= spills.get(kernel, spills["any other"]), kernel

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from benchmarks import plain_operators
 from benchmarks.measuring import peak_bytes
 from daod_kernels import roi_align
-from daod_kernels.roi_align import torch_path
+from daod_kernels.roi_align import torch_sparse
 from tests.kernel_checks import (
     DEVICE,
     assert_matches,
@@ -49,7 +49,7 @@ def test_more_than_one_block_of_everything(backend, shape, count, bins):
 
 
 def test_chunks_of_boxes_add_up(monkeypatch):
-    monkeypatch.setattr(torch_path, "CHUNK", 1)
+    monkeypatch.setattr(torch_sparse, "WINDOW", 999)
     maps = normal(2, 3, 9, 11, dtype=torch.float64)
     assert_matches(roi_align, plain_operators.roi_align, maps, boxes(40, 2, 9, 11).double(), 3, backend="torch")
 

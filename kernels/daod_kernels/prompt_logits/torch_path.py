@@ -5,6 +5,8 @@ from torch import Tensor
 
 from daod_kernels.dispatch import sum_dtype
 
+FEW_PROMPTS = 64  # BLAS makes a short, wide product faster than a tall, narrow one
+
 
 def _inverse_norms(rows: Tensor) -> Tensor:
     return torch.linalg.vector_norm(rows, dim=1).reciprocal_().nan_to_num_(nan=torch.nan, posinf=0.0)
@@ -15,7 +17,8 @@ def forward(features: Tensor, text: Tensor, temperature: float) -> list[Tensor]:
     prompts = text.flatten(0, 1).to(features.dtype)
     feature_scale, prompt_scale = _inverse_norms(features), _inverse_norms(prompts)
     logits = features.new_empty(features.shape[0], *text.shape[:2])
-    torch.mm(features, prompts.T, out=logits.flatten(1)).mul_(feature_scale[:, None]).mul_(prompt_scale / temperature)
+    products = (prompts @ features.T).T if len(prompts) <= FEW_PROMPTS else features @ prompts.T
+    torch.mul(products, feature_scale[:, None], out=logits.flatten(1)).mul_(prompt_scale / temperature)
     return [logits, feature_scale, prompt_scale]
 
 

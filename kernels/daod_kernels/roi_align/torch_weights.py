@@ -21,7 +21,7 @@ class Axis(NamedTuple):
         """All bins as one, whose weights are the mean of theirs."""
         return Axis(self.first.amin(1, keepdim=True), self.step, self.samples * self.first.shape[1], self.length)
 
-    def weights(self, start: Tensor | int, width: int) -> Tensor:
+    def weights(self, start: Tensor, width: int) -> Tensor:
         """`[N, bins, width]`: the weight in each bin of the pixels from `start` on.
 
         A sample between two pixels is shared linearly, so the samples of one gap give their count times the share at
@@ -36,10 +36,6 @@ class Axis(NamedTuple):
         gaps = edges[..., :-1]
         upper = mean.masked_fill_(gaps < 0, 1).masked_fill_(gaps >= self.length - 1, 0).mul_(inside)
         return (upper[..., :-1] + inside[..., 1:]).sub_(upper[..., 1:]).div_(self.samples.clamp_min(1))
-
-    def dense(self) -> Tensor:
-        """`[N, bins, length]`."""
-        return self.weights(0, self.length)
 
     def window(self) -> tuple[Tensor, Tensor]:
         """The first pixel that each bin touches, `[N, bins, 1]`, and the weights from there to the last."""

@@ -35,8 +35,8 @@ def roi_prototype_loss(
     """`prototype_loss(roi_align(input, boxes, ...), labels, prototypes, ...)`: RPA's Eq. 4, 6 and 8.
 
     A box's weighted mean over bins is one map of weights, `Ayᵀ (1 + cam) Ax`, so all boxes are pooled by one matrix
-    product. The arguments and the result are those of the two functions. Because the product is dense, a value in
-    `input` that is not finite can reach boxes that do not cover it.
+    product. The arguments and the result are those of the two functions. In Triton the product is dense within a
+    tile, so a value in `input` that is not finite can reach boxes that do not cover it.
     """
     check("input", input, ("B", "C", "H", "W"))
     grid, rois = Grid.checked(output_size, spatial_scale, sampling_ratio, aligned), as_rois(boxes, input)
