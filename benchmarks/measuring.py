@@ -19,11 +19,15 @@ def seconds(function, *args):
     return time.perf_counter() - started
 
 
-def race(benchmark, ours, peers, arguments=tuple, budget=1.5):
-    """Record the median time of `ours`, and of the fastest of `peers`, on new `arguments()` in each round."""
-    for function in (ours, *peers.values()):  # compiles, and warms the caches
-        seconds(function, *arguments())
-    slowest = max(seconds(function, *arguments()) for function in (ours, *peers.values()))
+def race(benchmark, ours, peers, arguments=tuple, rounds=None):
+    """Record the median time of `ours`, and of the fastest of `peers`, on new `arguments()` in each round.
+
+    Without `rounds`, all are first called to compile and warm up, and get as many rounds as fit in about a second.
+    """
+    if rounds is None:
+        for function in (ours, *peers.values()):
+            seconds(function, *arguments())
+        rounds = min(max(int(1 / seconds(next(iter(peers.values())), *arguments())), 3), 200)
     times = {name: [] for name in peers}
 
     def peers_first():
@@ -32,7 +36,7 @@ def race(benchmark, ours, peers, arguments=tuple, budget=1.5):
             times[name].append(seconds(peer, *fresh))
         return (ours, *fresh), {}
 
-    benchmark.pedantic(seconds, setup=peers_first, rounds=min(max(int(budget / slowest), 3), 200))
+    benchmark.pedantic(seconds, setup=peers_first, rounds=rounds)
     peer = min(times, key=lambda name: statistics.median(times[name]))
     own, other = benchmark.stats.stats.median, statistics.median(times[peer])
     benchmark.extra_info.update(seconds=own, peer=peer, peer_seconds=other, ratio=other / own)

@@ -4,7 +4,8 @@ import contextlib
 import io
 import json
 import os
-import tracemalloc
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +36,7 @@ def test_voc_scoring_of_500_000_detections(benchmark):
         evaluator.params.iouThrs, evaluator.params.maxDets = np.array([0.5]), [100]
         evaluator.params.areaRng, evaluator.params.areaRngLbl = [[0, 1e10]], ["all"]
         peer = {"pycocotools": lambda: (evaluator.evaluate(), evaluator.accumulate())}
-        measuring.race(benchmark, lambda: Matches(truth, results).mean_ap(), peer)
+        measuring.race(benchmark, lambda: Matches(truth, results).mean_ap(), peer, rounds=2)
     assert Matches(truth, results).mean_ap() == pytest.approx(100 * evaluator.eval["precision"].mean(), abs=0.5)
     benchmark.extra_info.update(work="VOC scoring", case="500,000 detections", target=10)
 
@@ -63,25 +64,20 @@ def big_set(root, name, count):
     return root
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads memory from /proc")
 @pytest.mark.parametrize("name", ["coco", "voc"])
 def test_reading_grows_linearly(name, benchmark, tmp_path):
-    """One first read of each size. The peer is ten times the smaller set, so that a ratio of 1 is linear."""
-    small, large = (big_set(tmp_path / str(count), name, count) for count in (10_000, 100_000))
-    tenfold = 10 * measuring.seconds(open_dataset, small)
-    assert len(benchmark.pedantic(open_dataset, (large,))) == 100_000
-    megabytes = []
-    for root in (large, small):
-        tracemalloc.start()
-        open_dataset(root)
-        megabytes.append(tracemalloc.get_traced_memory()[1] / 1e6)
-        tracemalloc.stop()
-    own = benchmark.stats.stats.median
-    benchmark.extra_info.update(
-        work="first read", case=f"100,000 images, {name}", seconds=own, ratio=tenfold / own, target=1
-    )
-    benchmark.extra_info.update(
-        peer="10 × 10,000", peer_seconds=tenfold, megabytes=megabytes[0], peer_megabytes=10 * megabytes[1]
-    )
+    """Each size is read once, in a new process. The peer is ten times the smaller set, so a ratio of 1 is linear."""
+
+    def read(count):
+        command = [sys.executable, "-m", "benchmarks.first_read", big_set(tmp_path / str(count), name, count)]
+        return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1]))
+
+    small, large = read(10_000), benchmark.pedantic(read, (100_000,))
+    assert (small["images"], large["images"]) == (10_000, 100_000)
+    benchmark.extra_info.update(large, work="first read", case=f"100,000 images, {name}", peer="10 × 10,000", target=1)
+    benchmark.extra_info.update({f"peer_{key}": 10 * small[key] for key in ("seconds", "megabytes")})
+    benchmark.extra_info.update(ratio=10 * small["seconds"] / large["seconds"])
 
 
 def test_opening_cityscapes_with_a_warm_cache(benchmark, tmp_path):

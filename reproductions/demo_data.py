@@ -38,7 +38,7 @@ def _scene(random: np.random.Generator, foggy: bool) -> tuple[Image.Image, list[
         objects.append((label, [x, y, side, side]))
     pixels = np.asarray(image, float)
     if foggy:
-        clear = random.uniform(0.1, 0.2) + 0.1 * _texture(random, (2, 3), 1)
+        clear = random.uniform(0.2, 0.3) + 0.1 * _texture(random, (2, 3), 1)
         pixels = clear * pixels + (1 - clear) * random.uniform(180, 220)
     return Image.fromarray((pixels + random.normal(0, 3, pixels.shape)).clip(0, 255).astype(np.uint8)), objects
 

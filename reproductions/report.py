@@ -10,6 +10,10 @@ from reproductions.tables import MEAN, Paper
 Record = Mapping[str, Any]
 
 
+def _any_measured(cells: Sequence[Record]) -> bool:
+    return any(cell["measured"] is not None for cell in cells)
+
+
 def _block(paper: Paper, cells: Sequence[Record], claims: Sequence[Record]) -> Iterator[str]:
     means = [cell for cell in cells if cell["column"] == MEAN]
     extras = {"spread": "± over seeds", "ap50_soft_nms": "With soft-NMS", "proposal_recall": "Proposal recall"}
@@ -43,14 +47,18 @@ def _block(paper: Paper, cells: Sequence[Record], claims: Sequence[Record]) -> I
 
 
 def terminal_report(paper: Paper, results: Record) -> str:
-    blocks = []
+    """Beside measurements, a scenario that has none takes one line."""
+    blocks, measured = [], _any_measured(results["cells"])
     for place in dict.fromkeys((cell["table"], cell["scenario"]) for cell in results["cells"]):
         cells, claims = (
             [one for one in results[kind] if (one["table"], one["scenario"]) == place] for kind in ("cells", "claims")
         )
-        metric = "11-point" if paper.eleven_point else "all-point"
-        blocks += [
-            f"{paper.title}, Table {place[0]}, {place[1]}: {metric} mAP at IoU 0.5, in percent",
-            *_block(paper, cells, claims),
-        ]
+        title, metric = (
+            f"{paper.title}, Table {place[0]}, {place[1]}",
+            "11-point" if paper.eleven_point else "all-point",
+        )
+        if measured and not _any_measured(cells):
+            blocks.append(f"{title}: not run; {next(cell['reason'] for cell in cells if cell['status'] == 'not run')}")
+        else:
+            blocks += [f"{title}: {metric} mAP at IoU 0.5, in percent", *_block(paper, cells, claims)]
     return "\n\n".join(blocks)

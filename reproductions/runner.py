@@ -38,7 +38,7 @@ class Reproduction:
             )
         self.tables = [table for number, table in known.items() if number in options.tables or "all" in options.tables]
         self.outcomes = {
-            (table.number, scenario.name): verdicts.Outcome(f"run it with: {self._command(table)}")
+            (table.number, scenario.name): verdicts.Outcome(f"it needs the paper's data: {self._command(table)}")
             for table, scenario in self._places()
         }
         self.data: dict[str, Domains] = {}
@@ -77,9 +77,7 @@ class Reproduction:
                 )
             except domains.MissingDataError as error:
                 missing.append(str(error))
-                self.outcomes[
-                    table.number, scenario.name
-                ].not_run = f"its data is missing; with that, run: {self._command(table)}"
+                self.outcomes[table.number, scenario.name].not_run = f"its data is missing: {self._command(table)}"
         if not self.data:
             raise DaodError("\n".join(dict.fromkeys(missing)))
         for message in dict.fromkeys(missing):

@@ -12,7 +12,7 @@ from daod.training.solver import Solver
 from daod.training.stage import Stage, TechniqueSettings
 from daod.training.views import ViewSettings
 
-LENGTHS = {"paper": (25_000, 55_000), "small": (140, 308), "demo": (40, 88)}  # before and with alignment
+LENGTHS = {"paper": (25_000, 55_000), "small": (140, 308), "demo": (30, 66)}  # before and with alignment
 REGIONS = {"small": 64, "demo": 16}
 VIEWS = method.VIEWS | {"paper": ViewSettings(batch=1, short_sides=(600,), long_side=4000, crop=(1200, 4000))}
 RPN = method.RPN | {
