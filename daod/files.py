@@ -41,7 +41,7 @@ def owning(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise DaodError(f"{folder}: cannot be used as the output folder: {error.strerror}") from error
     try:
-        for partial in folder.glob("stages/**/.*.partial"):
+        for partial in [*folder.glob(".*.safetensors.*.partial"), *folder.glob("stages/**/.*.partial")]:
             partial.unlink()
         yield
     finally:

@@ -29,7 +29,7 @@ def _seeded():
 @pytest.fixture(scope="session")
 def real_data():
     """Real data sets, which are not part of the repository."""
-    folder = Path(os.environ.get("DAOD_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
+    folder = Path(os.environ.get("DAOD_TEST_DATA", "absent"))
     return folder if folder.is_dir() else pytest.skip("DAOD_TEST_DATA names no folder of real data")
 
 

@@ -44,7 +44,8 @@ def write_contact_sheet(dataset: Dataset, path: Path) -> None:
         raise DaodError(f"{path}: a contact sheet is a .png, .jpg or .webp file")
     if any(sample.path.name == path.name and sample.path.resolve() == path.resolve() for sample in dataset.samples):
         raise DaodError(f"{path}: is one of the set's own images")
-    shown = [dataset.samples[int(i)] for i in np.linspace(0, len(dataset) - 1, min(len(dataset), SHEET_IMAGES))]
+    readable = [sample for sample in dataset.samples if sample.digest]
+    shown = [readable[int(i)] for i in np.linspace(0, len(readable) - 1, min(len(readable), SHEET_IMAGES))]
     cell = (CELL_WIDTH, round(CELL_WIDTH * min(max((s.height / s.width for s in shown), default=1), 1.5)) + 1)
     sheet, font = (
         Image.new("RGB", (COLUMNS * cell[0], max(-(-len(shown) // COLUMNS), 1) * cell[1])),

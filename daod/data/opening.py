@@ -21,7 +21,7 @@ def _labelled_parts(path: Path) -> list[Part]:
     for find in (cityscapes.find, kitti.find, voc.find, coco.find, yolo.find):
         if parts := find(path):
             return parts
-    return []
+    return voc.find(path, labelled=False)  # last, since other formats' exports have a JPEGImages folder too
 
 
 def find_parts(path: Path) -> list[Part]:

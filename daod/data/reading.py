@@ -48,6 +48,8 @@ class Entry:
     relative: bool = False
     """Whether the corners are fractions of the image's size."""
     scene: str | None = None
+    absent: bool = False
+    """Whether there is no image file to open."""
 
 
 @dataclass
@@ -99,16 +101,14 @@ class Reading:
         self.problems += [f"{path}: has no image in {image_folder}" for path in unused.values()]
 
     def _examined(self) -> Iterator[tuple[Entry, int, int, str]]:
-        wanted = [
-            entry.image for entry in self.entries.values() if self.pixels or not (entry.size or entry.areas is not None)
-        ]
+        """Each image's size and digest. One that is not read has its stated size, if any, and no digest."""
+        present = [entry for entry in self.entries.values() if not entry.absent]
+        wanted = [entry.image for entry in present if self.pixels or not entry.size]
         results = dict(zip(wanted, cached_map(images.examine, wanted, "Checking images"), strict=True))
         for entry in self.entries.values():
-            result = results.get(entry.image) or (*(entry.size or (0, 0)), "")
-            if isinstance(result, DaodError):
+            if isinstance(result := results.get(entry.image), DaodError):
                 self.problems.append(str(result))
-                continue
-            width, height, digest = result
+            width, height, digest = result if isinstance(result, list | tuple) else (*(entry.size or (0, 0)), "")
             if entry.size and entry.size != (width, height):
                 self.problems.append(
                     f"{entry.label_file}: states {entry.size[0]}×{entry.size[1]} for {entry.image.name}, "
@@ -125,7 +125,7 @@ class Reading:
         facts = np.array([(w, h, w, h, e.relative, e.areas is not None) for e, w, h, _ in found], float).reshape(-1, 6)[
             owner
         ]
-        stated = np.where(facts[:, 4:5], rows[:, :4] * facts[:, :4], rows[:, :4])
+        stated = np.where(facts[:, 4:5], rows[:, :4] * facts[:, :4].clip(1), rows[:, :4])
         clipped = stated.clip(0, np.where(facts[:, :4] > 0, facts[:, :4], np.inf))
         keep = (clipped[:, 2:] > clipped[:, :2]).all(1)
         dropped = [

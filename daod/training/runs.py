@@ -32,10 +32,9 @@ TIMED_STEPS = range(2, 7)
 
 @functools.cache
 def code_version() -> str:
-    """A digest of the code that decides what training gives."""
-    package = Path(__file__).parents[1]
-    folders = [package / "detector", package / "techniques", package / "training", Path(daod_kernels.__file__).parent]
-    return _digest(*(path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py"))))
+    """A digest of the code that reads, trains and detects."""
+    packages = Path(__file__).parents[1], Path(daod_kernels.__file__).parent
+    return _digest(*(path.read_bytes() for package in packages for path in sorted(package.rglob("*.py"))))
 
 
 @functools.cache

@@ -84,15 +84,14 @@ def _read(file: Path, reading: Reading) -> None:
             if (key := id_key(image["id"])) in entries:
                 raise ValueError(f"repeats the id {image['id']!r}")
             entries[key] = None
-            name = image["file_name"] if reading.pixels else str(image.get("file_name", key))
-            path = locate(name) if reading.pixels else file.parent / name / str(key)
-            if path is None or path in taken:
-                raise ValueError(f"the image {name} is {'listed twice' if path else 'absent'}")
+            name = image["file_name"] if reading.pixels else str(image.get("file_name"))
+            path = locate(name) if reading.pixels else None
+            if reading.pixels and (path is None or path in taken):
+                reading.problems.append(f"{file}: the image {name} is {'listed twice' if path else 'absent'}")
             taken.add(path)
             width, height = (round(float(image.get(side) or 0)) for side in ("width", "height"))
-            entries[key] = reading.add(
-                Entry(image["id"], path, file, (width, height) if width and height else None, areas=[])
-            )
+            size, place = (width, height) if width and height else None, path or file / str(key) / Path(name).name
+            entries[key] = reading.add(Entry(image["id"], place, file, size, areas=[], absent=path is None))
     if reading.labels:
         _read_boxes(file, content, entries, reading)
 

@@ -37,8 +37,8 @@ def part(path: Path, split: str | None = None, lists: Sequence[Path] = ()) -> Pa
     )
 
 
-def find(path: Path) -> list[Part]:
-    if not _folders(path):
+def find(path: Path, *, labelled: bool = True) -> list[Part]:
+    if not (found := _folders(path)) or (labelled and not found[1]):
         return []
     lists = _lists(path)
     splits = ("trainval", "test") if {"trainval", "test"} <= lists.keys() else ("train", "val", "test")

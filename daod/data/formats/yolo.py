@@ -40,6 +40,16 @@ def _label_files(pictures: Path) -> dict[str, Path]:
     return {name: path for name, path in found.items() if not path.name.lower().startswith(NOT_LABELS)}
 
 
+def _has_labels(pictures: Path, *, at_top: bool) -> bool:
+    """Beside the images, a text file counts only if it is named for one."""
+    if at_top and not folders.files(pictures, *images.SUFFIXES):
+        return False
+    names = _label_files(pictures).keys()
+    return bool(
+        names if _label_folder(pictures) != pictures else names & folders.by_name(pictures, *images.SUFFIXES).keys()
+    )
+
+
 def _listed(file: Path) -> Iterator[tuple[str, list[Path]]]:
     """The splits of a data.yaml that exist. Its paths are often those of the machine that wrote it."""
     content = _content(file)
@@ -64,7 +74,7 @@ def find(path: Path) -> list[Part]:
     splits: list[tuple[str | None, list[Path]]] = list(_listed(file)) if file else []
     if not splits and path.is_dir():
         pictures = folders.subfolder(path, "images", "obj_train_data") or path
-        if (pictures != path or folders.files(path, *images.SUFFIXES)) and _label_files(pictures):
+        if _has_labels(pictures, at_top=pictures == path):
             splits = [(split, [place]) for place, split in folders.split_folders(pictures).items()] or [
                 (None, [pictures])
             ]

@@ -92,6 +92,12 @@ def test_coco_with_text_ids_and_without_optional_fields(tmp_path):
     ]
 
 
+def test_a_folders_name_and_stray_text_do_not_decide_the_format(tmp_path):
+    assert trees.described(open_dataset(trees.coco(tmp_path / "coco", images="JPEGImages"))) == CLEAN
+    trees.write(trees.image(tmp_path / "bare/a.jpg").with_name("cameras.txt"), "front, rear")
+    assert open_dataset(tmp_path / "bare").format == "images"
+
+
 def test_voc_with_decimals_parts_and_no_size(tmp_path):
     trees.image(tmp_path / "a.jpg")
     part = "<part><name>hand</name><bndbox><xmin>1</xmin><ymin>1</ymin><xmax>3</xmax><ymax>3</ymax></bndbox></part>"

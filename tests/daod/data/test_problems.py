@@ -60,6 +60,13 @@ def test_faults_in_a_coco_file(change, cause, tmp_path):
         open_dataset(tmp_path)
 
 
+def test_a_coco_file_without_its_images_is_still_counted_and_can_be_a_truth(tmp_path):
+    file = trees.write(tmp_path / "truth.json", json.dumps(trees.coco_content()))
+    found = read_dataset(file)
+    assert (len(found), found.counts(), len(found.problems)) == (2, {"car": 2, "person": 2}, 2)
+    assert trees.described(open_dataset(file, "truth")) == trees.described(found)
+
+
 def test_broken_json_is_not_taken_for_a_folder_of_bare_images(tmp_path):
     truncate(trees.coco(tmp_path) / "annotations.json")
     with pytest.raises(DaodError, match=r"annotations\.json: is not valid JSON"):
