@@ -14,6 +14,16 @@ TARGETS = {
     "prompt_logits": 2,
     "prompt_loss": 3 if GPU else 2,
 }
+CPU_MULTIPLIES = {
+    torch.float32: lambda: True,
+    torch.bfloat16: torch.cpu._is_avx512_bf16_supported,
+    torch.float16: torch.cpu._is_amx_fp16_supported,
+}
+
+
+def in_float32(operator):
+    """Without instructions for a precision its matrix products are many times slower, so its users cast."""
+    return lambda *arguments: operator(*(one.float() if one.is_floating_point() else one for one in arguments))
 
 
 def pytest_generate_tests(metafunc):
@@ -46,6 +56,8 @@ def test_operator(benchmark, case):
         return call
 
     plain, ours = getattr(plain_operators, case.operator), with_backward(getattr(daod_kernels, case.operator))
+    if case.classes and not GPU and not CPU_MULTIPLIES[case.dtype]():
+        plain = in_float32(plain)
     peers = {"eager": with_backward(plain), "compiled": with_backward(torch.compile(plain, dynamic=False))}
     peer = measuring.race(benchmark, ours, peers, problem.arguments)
 
