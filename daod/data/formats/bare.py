@@ -8,8 +8,8 @@ from daod.data.reading import Entry, Part, Reading
 
 
 def find(path: Path) -> list[Part]:
-    splits = list(folders.split_folders(folders.subfolder(path, "images") or path).items())
-    return [Part("images", split, place, functools.partial(_read, place)) for place, split in splits or [(path, None)]]
+    splits = folders.split_folders(folders.subfolder(path, "images") or path)
+    return [Part("images", splits.get(place), place, functools.partial(_read, place)) for place in splits or [path]]
 
 
 def _read(path: Path, reading: Reading) -> None:
