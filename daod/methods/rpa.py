@@ -43,6 +43,7 @@ class Rpa(method.Method):
     histograms: bool = True
     """Give source images the target's histograms, where the paper translates them with CycleGAN."""
     adversarial_weight: float = 1.0
+    """λ1. Below `paper` scale it is at most SHORT_ADVERSARIAL_WEIGHT."""
     patch_discriminators: bool = False
     """D2 and D3 judge each position, as the authors' code has it for Cityscapes to KITTI."""
     prototypes: Prototypes | None = Prototypes()  # noqa: RUF009

@@ -25,7 +25,7 @@ class ViewSettings:
     """One is drawn for each view."""
     long_side: int
     crop: tuple[int, int] | None = None
-    """Width and height of a window, placed around a random object where there are labels, and else anywhere."""
+    """Width and height of a window, around a random source object. A target's lies where the source's does."""
 
 
 class View(NamedTuple):
