@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import statistics
 import time
 
@@ -43,17 +44,25 @@ def race(benchmark, ours, peers, arguments=tuple, rounds=None):
     return peer
 
 
-def peak_bytes(function, *args):
-    """The most memory that tensors made by the call hold at once."""
+def profiled(function, *args):
+    """The most memory that the call's tensors hold at once, and the share of its time in convolutions and products."""
     if DEVICE == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        function(*args)
-        return torch.cuda.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
-        function(*args)
+    with profile(
+        activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (DEVICE == "cuda")], profile_memory=True
+    ) as recorded:
+        elapsed = seconds(function, *args)
+    library = [
+        one for one in recorded.key_averages() if re.fullmatch(r"aten::(\w*convolution\w*|(add|b|badd)?b?mm)", one.key)
+    ]
+    if DEVICE == "cuda":
+        return torch.cuda.max_memory_allocated() - before, sum(
+            one.self_device_time_total for one in library
+        ) / 1e6 / elapsed
     events = [event for event in recorded.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+    peak = max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+    return peak, sum(one.self_cpu_time_total for one in library) / 1e6 / elapsed
 
 
 @functools.cache

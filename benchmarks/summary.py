@@ -20,7 +20,16 @@ def table(records):
             times = 1e3 * one["seconds"], 1e3 * one["peer_seconds"], one["peer"], one["ratio"], one.get("target")
             memory = one.get("megabytes"), one.get("peer_megabytes")
             share = 100 * one["share_of_limit"] if "share_of_limit" in one else None
-            rows.append([work, one["case"] + " (paper)" * one.get("paper", False), *times, *memory, share])
+            rows.append(
+                [
+                    work,
+                    one["case"] + " (paper)" * one.get("paper", False),
+                    *times,
+                    *memory,
+                    share,
+                    share and 100 * one["ratio"] / share,
+                ]
+            )
         if swept := [one["ratio"] for one in group if one.get("paper") is False]:
             rows.append(
                 [
@@ -34,7 +43,8 @@ def table(records):
                 ]
             )
     headers = ["Work", "Case", "Ours, ms", "Peer, ms", "Peer", "Ratio", "Target", "Ours, MB", "Peer, MB", "% of limit"]
-    return tabulate(rows, headers, floatfmt=["", "", ".2f", ".2f", "", ".2f", "g", ".1f", ".1f", ".0f"])
+    headers += ["Ratio at the limit"]
+    return tabulate(rows, headers, floatfmt=["", "", ".2f", ".2f", "", ".2f", "g", ".1f", ".1f", ".0f", ".2f"])
 
 
 def plot(records, title, path):

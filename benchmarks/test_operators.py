@@ -71,7 +71,7 @@ def test_operator(benchmark, case):
         case=case.name,
         paper=case.paper,
         target=TARGETS[case.operator],
-        megabytes=measuring.peak_bytes(ours, *arguments) / 1e6,
-        peer_megabytes=measuring.peak_bytes(peers[peer], *arguments) / 1e6,
+        megabytes=measuring.profiled(ours, *arguments)[0] / 1e6,
+        peer_megabytes=measuring.profiled(peers[peer], *arguments)[0] / 1e6,
         share_of_limit=floor / benchmark.extra_info["seconds"],
     )

@@ -1,1 +1,6 @@
-"""Domain-adaptive object detection: data, one Faster R-CNN, adaptation techniques, training and scoring."""
+"""Domain-adaptive object detection. Importing this does not import torch."""
+
+from daod.api import load, train
+from daod.errors import DaodError
+
+__all__ = ["DaodError", "load", "train"]

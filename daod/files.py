@@ -12,6 +12,8 @@ from safetensors import SafetensorError
 
 from daod.errors import DaodError
 
+MODEL = "model.safetensors"
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -48,6 +50,17 @@ def owning(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def write_json(path: Path, content: Any) -> None:
+def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
-        partial.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=1, allow_nan=False) + "\n")
+
+
+def check_version(path: Path, kind: str, version: object, newest: int) -> None:
+    if not isinstance(version, int):
+        raise DaodError(f"{path}: is not a daod {kind} file")
+    if version > newest:
+        raise DaodError(f"{path}: has {kind} format {version}; this release reads up to {newest}, so upgrade")

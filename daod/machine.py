@@ -20,6 +20,8 @@ class Machine:
     """A torch device, such as cpu or cuda:1. `auto` takes a GPU if there is one."""
     kernels: Literal["auto", "triton", "torch"] = "auto"
     """The operators' back end. `auto` is Triton on a GPU, and PyTorch elsewhere."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of training. `auto` mixes in bfloat16 where the hardware has instructions for it. Detection is in float32."""
 
     def torch_device(self) -> "torch.device":
         import torch
@@ -27,12 +29,22 @@ class Machine:
         from daod_kernels import roi_align
 
         try:
-            name = ("cuda" if torch.cuda.is_available() else "cpu") if self.device == "auto" else self.device
+            best = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
+            name = best if self.device == "auto" else self.device
             probe = torch.zeros(1, 1, 1, 1, device=name)
             roi_align(probe, probe.new_zeros(0, 5), 1, backend=self.kernels)
         except (RuntimeError, AssertionError, ValueError) as error:
             raise DaodError(f"Cannot run with --device {self.device} --kernels {self.kernels}: {error}") from error
         return probe.device
+
+    def mixes_precision(self) -> bool:
+        import torch
+
+        if self.precision != "auto":
+            return self.precision == "bfloat16"
+        if (device := self.torch_device()).type == "cuda":
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+        return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
     def default_scale(self) -> Literal["small", "paper"]:
         return "small" if self.torch_device().type == "cpu" else "paper"

@@ -1,5 +1,6 @@
 """Messages and progress bars. They go to standard error, so that standard output holds results alone."""
 
+import os
 import time
 from collections.abc import Callable, Collection, Iterator
 from datetime import timedelta
@@ -11,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 Item = TypeVar("Item")
 LOG_SECONDS = 30
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+console.quiet = os.environ.get("RANK", "0") != "0"  # of the processes that torchrun starts, the first speaks
 
 
 def say(message: str) -> None:

@@ -10,9 +10,14 @@ from safetensors.torch import safe_open, save_file
 from torch import Tensor
 
 from daod.errors import DaodError
-from daod.files import replacing
+from daod.files import check_version, replacing
 
-VERSIONS = {"model": 1, "checkpoint": 1, "embeddings": 1, "detections": 1}
+VERSIONS = {"model": 1, "checkpoint": 2, "embeddings": 1, "detections": 1, "pictures": 1}
+CHECKPOINT_1_NAMES = {
+    "techniques.Prototypes.pseudo_labels._extra_state": "techniques.PseudoLabels._extra_state",
+    "techniques.Prompts.ensemble.average": "techniques.Prompts.average",
+    "techniques.Prompts.ensemble.updates": "techniques.Prompts.ensemble._extra_state",
+}
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -41,6 +46,7 @@ def load(path: Path, *kinds: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
         raise DaodError(f"{path}: is not a daod {kinds[0]}") from error
     if found not in kinds:
         raise DaodError(f"{path}: holds {found}, and is not a daod {kinds[0]}")
-    if version > VERSIONS[found]:
-        raise DaodError(f"{path}: has {found} format {version}; this release reads up to {VERSIONS[found]}, so upgrade")
+    check_version(path, found, version, VERSIONS[found])
+    if (found, version) == ("checkpoint", 1):
+        tensors = {CHECKPOINT_1_NAMES.get(name, name): tensor for name, tensor in tensors.items()}
     return tensors, header

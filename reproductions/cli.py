@@ -12,7 +12,7 @@ def main(args: Sequence[str] | None = None) -> None:
     options = tyro.cli(Options, prog="daod-reproduce", args=args, config=TYRO)
 
     def reproduce() -> None:
-        options.check()
+        options.validate()
         from reproductions.runner import Reproduction  # imports torch, which `--help` need not wait for
 
         Reproduction(options).run()

@@ -7,6 +7,7 @@ from PIL import Image, ImageDraw
 
 from daod.files import replacing, write_json
 
+SIZES = {"source": 160, "target": 160, "test": 50}
 CLASSES = ("circle", "square", "triangle")
 SIZE = (192, 128)
 
@@ -68,7 +69,7 @@ def generate(folder: Path, count: int, *, foggy: bool, seed: int) -> Path:
 def generate_pair(folder: Path) -> tuple[Path, Path, Path]:
     """The source, the target and the test set."""
     return (
-        generate(folder / "clear", 160, foggy=False, seed=0),
-        generate(folder / "foggy", 160, foggy=True, seed=1),
-        generate(folder / "foggy-test", 50, foggy=True, seed=2),
+        generate(folder / "clear", SIZES["source"], foggy=False, seed=0),
+        generate(folder / "foggy", SIZES["target"], foggy=True, seed=1),
+        generate(folder / "foggy-test", SIZES["test"], foggy=True, seed=2),
     )

@@ -1,11 +1,12 @@
 """The data that a scenario runs on: the paper's own, or a stand-in."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from daod.data import Dataset, ReadOptions
+from daod.data.attachments import with_proposals, with_translated_images
 from daod.data.official import OFFICIAL
 from daod.data.opening import checked, read_dataset
 from daod.errors import DaodError
@@ -23,9 +24,20 @@ class Domains:
     test: Dataset
     differences: tuple[str, ...]
     """How this is not the paper's data; nothing if it is."""
+    translated: Dataset | None = None
+    """The source with the target's look."""
+
+    def with_attachments(self, translated: Path | None, proposals: Path | None) -> "Domains":
+        sets: dict[str, Any] = {"source": self.source, "target": self.target, "oracle": self.oracle, "test": self.test}
+        if proposals:
+            sets |= {name: with_proposals(data, proposals) for name, data in sets.items() if isinstance(data, Dataset)}
+        return replace(
+            self, **sets, translated=with_translated_images(sets["source"], translated) if translated else None
+        )
 
     def record(self) -> dict[str, Any]:
         sets = {"source": self.source, "target": self.target, "test": self.test}
+        sets |= {"translated": self.translated} if self.translated else {}
         facts = {
             name: {"images": len(data), "fingerprint": data.fingerprint, **data.variant} for name, data in sets.items()
         }

@@ -13,12 +13,28 @@ from daod.machine import Machine
 
 
 @dataclass(frozen=True)
+class Jobs:
+    """Running stages side by side."""
+
+    jobs: int = 0
+    """How many at once, each on its own GPU where there are several. With 0 they run in this process."""
+    slurm_partition: str | None = None
+    """Run the jobs on Slurm. --out and the data must be on a shared file system."""
+    slurm_minutes: int = 720
+    """A job's time limit, after which it is queued again."""
+
+
+@dataclass(frozen=True)
 class Options:
     """Rerun a paper's tables, and show the measured numbers beside the published ones. Without data, run a demo."""
 
     paper: Positional[Literal["dapro", "rpa"]]
     tables: tuple[str, ...] = ("1",)
     """The tables' numbers, or `all`."""
+    rows: tuple[str, ...] = ()
+    """Run these rows alone, named as --plan prints them."""
+    preset: Literal["paper", "released-code"] = "paper"
+    """Whose settings to take, where the authors' code differs from their paper."""
     scale: Literal["demo", "small", "paper"] | None = None
     """By default `demo` without data; with data, `paper` on a GPU and `small` on a CPU."""
     data_root: Path | None = None
@@ -32,6 +48,12 @@ class Options:
     """Of the stand-in; by default, every class that has a box in its source."""
     rename: tuple[str, ...] = ()
     """Class names of the stand-in to change, as OLD=NEW."""
+    settings_of: int | None = None
+    """A table whose first scenario's settings the stand-in takes in every table; by default, each table's own."""
+    translated: Path | None = None
+    """For RPA in fog: a folder of the source's images with the target's look, under the same names."""
+    proposals: Path | None = None
+    """An .npz file with proposals for every image, in place of the RPN's."""
     fog: Literal["0.005", "0.01", "0.02", "all"] | None = None
     """The level of Foggy Cityscapes; by default, the paper's."""
     cityscapes_boxes: Literal["masks", "polygons"] = "masks"
@@ -39,12 +61,19 @@ class Options:
     steps: int | None = None
     """The total for each model; its stages shrink in proportion."""
     weights: str | None = None
-    """A safetensors file of the backbone's pretrained weights, in place of the download."""
+    """The backbone's pretrained weights, in place of the download: a safetensors file, or RegionCLIP's .pth."""
     plan: bool = False
-    """List the stages and write results.json without training. Needs neither data nor weights."""
+    """List the stages, what is done, and the disk and time needed, without training. Needs neither data nor weights."""
+    check: bool = False
+    """Fail if a comparable cell is below its published number."""
+    against: Path | None = None
+    """As --check, and fail too if a cell has fallen against this saved results.json."""
+    tolerance: float = 1.0
+    """How far a cell may fall against the saved one."""
     out: Path | None = None
     """By default runs/PAPER-SCALE. The same command run again resumes."""
     machine: Machine = field(default_factory=Machine)
+    parallel: Jobs = field(default_factory=Jobs)
 
     @property
     def stand_in(self) -> tuple[Path, Path, Path] | None:
@@ -58,19 +87,21 @@ class Options:
         usual = papers or ReadOptions(rename=self.rename)
         return dataclasses.replace(usual, fog=self.fog or usual.fog, cityscapes_boxes=self.cityscapes_boxes)
 
-    def check(self) -> None:
+    def validate(self) -> None:
         if (self.source or self.target or self.test) and not self.stand_in:
             raise DaodError("--source, --target and --test go together")
-        if self.data_root and (self.stand_in or self.classes or self.rename):
-            raise DaodError(
-                "--data-root runs the paper's own data and classes; it takes no --source, --classes or --rename"
-            )
+        if self.data_root and (self.stand_in or self.classes or self.rename or self.settings_of):
+            raise DaodError("--data-root runs the paper's own data and classes; it takes no option of a stand-in")
         if self.seeds < 1 or not self.tables:
             raise DaodError("--seeds must be at least 1, and --tables must name a table")
+        if self.parallel.jobs < bool(self.parallel.slurm_partition):
+            raise DaodError("--jobs must not be negative, and --slurm-partition needs at least 1")
+        if self.translated and self.paper != "rpa":
+            raise DaodError("--translated is for RPA; DA-Pro trains on no translated images")
         if self.plan:
             return
         if self.scale in ("small", "paper") and not self.names_data:
             raise DaodError(f"--scale {self.scale} needs data: --data-root, or --source, --target and --test")
-        for path in filter(None, (self.data_root, *(self.stand_in or ()))):
+        for path in filter(None, (self.data_root, self.translated, self.proposals, *(self.stand_in or ()))):
             if not path.exists():
                 raise DaodError(f"{path}: no such file or folder")

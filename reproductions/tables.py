@@ -8,6 +8,8 @@ from daod.data import ReadOptions
 from daod.methods import Method
 
 MEAN = "mAP"
+"""At IoU 0.5. A column is this, a class's name, or one of the following."""
+AP, AP75, TRUE_BOXES, RECALL = "AP", "AP75", "mAP with true boxes", "Proposal recall"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,8 +23,8 @@ class Scenario:
     reading: ReadOptions = field(default_factory=ReadOptions)
     method: Method
     """The paper's full method, as set for this scenario."""
-    departures: tuple[str, ...] = ()
-    """Beside the paper's own, for the rows that adapt."""
+    released: Method
+    """The same, as the authors' code sets it."""
 
 
 @dataclass(frozen=True)
@@ -37,25 +39,50 @@ class Row:
     not_run: str | None = None
     """Why one of the authors' own rows cannot be run."""
     notes: Mapping[str, str] = field(default_factory=dict)
-    """The paper's own errors, by column."""
+    """The paper's own errors, by column of the first scenario."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """That one row beats another, or stays near it."""
+
+    row: str
+    other: str
+    column: str = MEAN
+    other_column: str | None = None
+    within: float | None = None
+    """If given, the claim is that the two differ by no more than this."""
+    scenario: str | None = None
+    """If given, the only one that the claim is made for."""
+
+    def __str__(self) -> str:
+        if self.other_column:
+            return f"{self.row}: {self.column} beats {self.other_column}"
+        relation = "beats" if self.within is None else f"is within {self.within} of"
+        return f"{self.row} {relation} {self.other}" + ("" if self.column == MEAN else f" in {self.column}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Table:
     number: int
+    title: str
     columns: tuple[tuple[Scenario, str], ...]
-    """Each is a class's name, or MEAN."""
     rows: tuple[Row, ...]
-    claims: tuple[tuple[str, str], ...]
-    """Pairs of rows of which, the paper says, the first beats the second."""
+    claims: tuple[Claim, ...]
+    unreliable: str | None = None
+    """Why its published numbers get no verdict."""
 
     @property
     def scenarios(self) -> list[Scenario]:
         return list(dict.fromkeys(scenario for scenario, _ in self.columns))
 
-    def published(self, row: Row) -> list[float | None]:
-        values = row.published.split() or ["-"] * len(self.columns)
-        return [None if value == "-" else float(value) for value, _ in zip(values, self.columns, strict=True)]
+    def row(self, name: str) -> Row:
+        return next(row for row in self.rows if row.name == name)
+
+    def published(self, row: Row) -> dict[tuple[str, str], float | None]:
+        """By the scenario's name and the column."""
+        pairs = zip(self.columns, row.published.split() or ["-"] * len(self.columns), strict=True)
+        return {(scenario.name, column): None if value == "-" else float(value) for (scenario, column), value in pairs}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,11 +90,23 @@ class Paper:
     name: str
     title: str
     eleven_point: bool
-    soft_nms: bool
-    """Whether scores after soft-NMS are reported as well."""
-    departures: tuple[str, ...]
+    variants: tuple[str, ...]
+    """The ways in which its models are tested: keys of `measuring.VARIANTS`."""
     tables: tuple[Table, ...]
+    pictured: tuple[str, ...]
+    """The rows whose detections its figures show."""
+    pictured_scenario: str
+    exported: tuple[int, str] | None = None
+    """The table and the row whose proposals another detector needs."""
 
 
 def per_class(scenario: Scenario) -> tuple[tuple[Scenario, str], ...]:
     return tuple((scenario, column) for column in (*scenario.classes, MEAN))
+
+
+def means(*scenarios: Scenario) -> tuple[tuple[Scenario, str], ...]:
+    return tuple((scenario, MEAN) for scenario in scenarios)
+
+
+def unchanged(method: Method) -> Method:
+    return method

@@ -1,16 +1,15 @@
+import functools
 import os
 from pathlib import Path
 
 import pytest
 import torch
-import torchvision
 from hypothesis import HealthCheck, settings
-from safetensors.torch import save_file
-from torch import nn
 
+from benchmarks.step_cases import random_clip, random_vgg, saved
 from daod.data import open_dataset
 from daod.machine import Machine
-from daod.methods import DaPro, Rpa
+from daod.methods import DaPro, Rpa, Sizes, Teacher
 from daod.training.runs import Run
 from reproductions.demo_data import generate
 
@@ -35,39 +34,31 @@ def real_data():
 
 @pytest.fixture(scope="session")
 def tiny_vgg():
-    """VGG16 at a sixteenth of its width, under timm's names."""
-    torch.manual_seed(0)
-    widths = [width if width == "M" else width // 16 for width in torchvision.models.vgg.cfgs["D"]]
-    dense = nn.ModuleDict({"fc1": nn.Conv2d(32, 256, 7), "fc2": nn.Conv2d(256, 256, 1)})
-    model = nn.ModuleDict({"features": torchvision.models.vgg.make_layers(widths), "pre_logits": dense})
-    for layer in model.modules():
-        if isinstance(layer, nn.Conv2d):
-            nn.init.kaiming_normal_(layer.weight)
-    return model
+    return random_vgg(4)
 
 
 @pytest.fixture(scope="session")
 def tiny_clip():
-    """open_clip's RN50 at a sixteenth of its width, with batch norms that do something."""
-    import open_clip
-
-    torch.manual_seed(0)
-    vision, text = {"layers": (3, 4, 6, 3), "width": 4, "image_size": 224}, {"width": 32, "heads": 1, "layers": 2}
-    model = open_clip.CLIP(64, vision, text, quick_gelu=True).eval().requires_grad_(False)
-    for layer in model.modules():
-        if isinstance(layer, nn.BatchNorm2d):
-            layer.weight.uniform_(0.8, 1.6), layer.running_var.uniform_(0.5, 1.5)
-            layer.bias.normal_(0.1, 0.1), layer.running_mean.normal_(0, 0.1)
-    return model
+    return random_clip(4)
 
 
 @pytest.fixture(scope="session")
-def weights(tmp_path_factory, tiny_vgg, tiny_clip):
+def tiny_convnext():
+    """With its dense layers stored as convolutions, as in the published small models."""
+    from timm.models.convnext import ConvNeXt
+
+    torch.manual_seed(0)
+    return ConvNeXt(depths=(1, 1, 2, 1), dims=(8, 16, 32, 64), conv_mlp=True, ls_init_value=0.5).eval()
+
+
+@pytest.fixture(scope="session")
+def weights(tmp_path_factory, tiny_vgg, tiny_clip, tiny_convnext):
     """A file of random weights for each method."""
-    paths = {name: tmp_path_factory.mktemp("weights") / f"{name}.safetensors" for name in ("rpa", "dapro")}
-    for path, model in zip(paths.values(), (tiny_vgg, tiny_clip), strict=True):
-        save_file({name: tensor.contiguous() for name, tensor in model.state_dict().items()}, path)
-    return {name: str(path) for name, path in paths.items()}
+    networks = {"rpa": tiny_vgg, "dapro": tiny_clip, "teacher": tiny_convnext}
+    return {
+        name: saved(model, tmp_path_factory.mktemp("weights") / f"{name}.safetensors")
+        for name, model in networks.items()
+    }
 
 
 @pytest.fixture(scope="session")
@@ -84,9 +75,10 @@ def make_run(tmp_path, weights, shapes):
 
     def make(name, folder="run", steps=6, kernels="auto", source=None, seed=0, **changes):
         source = source or open_dataset(shapes["source"], "source")
-        method = {"rpa": Rpa, "dapro": DaPro}[name](scale="demo", steps=steps, weights=weights[name], **changes)
+        methods = {"rpa": Rpa, "dapro": DaPro, "teacher": functools.partial(Teacher, sizes=Sizes.of(source))}
+        method = methods[name](scale="demo", steps=steps, weights=weights[name], **changes)
         data = {"source": source, "target": open_dataset(shapes["target"], "target")}
-        machine = Machine(kernels=kernels, device="cpu" if kernels == "auto" else "auto")
+        machine = Machine(kernels=kernels, device="cpu" if kernels == "auto" else "auto", precision="float32")
         return Run(recipe=method.recipe(source.classes), **data, seed=seed, folder=tmp_path / folder, machine=machine)
 
     return make

@@ -15,7 +15,7 @@ class Evaluate:
     """Run a model on a labelled data set, and score it."""
 
     model: Positional[Path]
-    """A model.safetensors that `daod train` wrote, or a checkpoint."""
+    """A model.safetensors that `daod train` wrote, its folder, or a checkpoint."""
     data: Positional[Path]
     """A labelled data set; of several splits, the validation or test one."""
     detections: Path | None = None
@@ -27,13 +27,16 @@ class Evaluate:
     def run(self) -> None:
         if self.detections and self.detections.exists():
             raise DaodError(f"{self.detections}: exists already")
+        dataset = open_dataset(self.data, "test", self.reading)
+        from daod import processes
         from daod.detector.weights import load_model
         from daod.evaluation import evaluate
 
         keep_freed_memory()
-        detector = load_model(self.model, self.machine.kernels).to(self.machine.torch_device())
-        dataset = open_dataset(self.data, "test", self.reading)
-        scores, results = evaluate(detector, dataset)
-        if self.detections:
-            write_results(self.detections, dataset.with_classes(detector.settings.classes), results)
-        print_scores(scores, self.json)
+        detector = load_model(self.model, self.machine)
+        with processes.joined(detector.device):
+            scores, results = evaluate(detector, dataset)
+            if processes.first():
+                if self.detections:
+                    write_results(self.detections, dataset.with_classes(detector.settings.classes), results)
+                print_scores(scores, self.json)

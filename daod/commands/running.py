@@ -10,7 +10,6 @@ import tyro
 from tabulate import tabulate
 
 from daod.errors import DaodError
-from daod.progress import say
 
 TYRO = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff)
 JsonFlag = Annotated[bool, tyro.conf.arg(help="Print JSON in place of tables.")]
@@ -31,7 +30,7 @@ def run(command: Callable[[], None]) -> None:
     try:
         command()
     except DaodError as error:
-        say(f"error: {error}")
+        print(f"error: {error}", file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)

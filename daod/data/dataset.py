@@ -46,6 +46,7 @@ class Sample:
     areas: np.ndarray | None = None  # COCO's own, which its size ranges go by
     digest: str = ""  # of the image file's bytes
     scene: str | None = None  # shared by images that show the same thing, such as one street at three levels of fog
+    proposals: np.ndarray | None = None  # `[N, 4]`, best first, which a detector takes in place of its own
 
     def keeping(self, keep: np.ndarray, labels: np.ndarray, kinds: np.ndarray) -> Sample:
         areas = None if self.areas is None else self.areas[keep]
@@ -134,7 +135,9 @@ class Dataset:
     def unlabelled(self) -> Dataset:
         """The images alone, in an order that no label file has a say in."""
         ordered = enumerate(sorted(self.samples, key=lambda sample: sample.path), 1)
-        samples = [Sample(number, s.path, s.width, s.height, digest=s.digest) for number, s in ordered]
+        samples = [
+            Sample(number, s.path, s.width, s.height, digest=s.digest, proposals=s.proposals) for number, s in ordered
+        ]
         return Dataset(self.path, self.format, samples, variant=self.variant)
 
     @cached_property
@@ -143,4 +146,5 @@ class Dataset:
         digest = hashlib.sha256(repr(self.classes).encode())
         for s in self.samples:
             digest.update(b"".join([s.digest.encode(), s.boxes.tobytes(), s.labels.tobytes(), s.kinds.tobytes()]))
+            digest.update(b"" if s.proposals is None else s.proposals.tobytes())
         return digest.hexdigest()[:16]

@@ -1,13 +1,13 @@
 """What a data set holds, as numbers and as a contact sheet."""
 
-import colorsys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 
 from daod.data.dataset import Dataset, Kind
+from daod.data.drawing import caption, draw_box
 from daod.data.images import read_image
 from daod.errors import DaodError
 from daod.files import replacing
@@ -47,28 +47,17 @@ def write_contact_sheet(dataset: Dataset, path: Path) -> None:
     readable = [sample for sample in dataset.samples if sample.digest]
     shown = [readable[int(i)] for i in np.linspace(0, len(readable) - 1, min(len(readable), SHEET_IMAGES))]
     cell = (CELL_WIDTH, round(CELL_WIDTH * min(max((s.height / s.width for s in shown), default=1), 1.5)) + 1)
-    sheet, font = (
-        Image.new("RGB", (COLUMNS * cell[0], max(-(-len(shown) // COLUMNS), 1) * cell[1])),
-        ImageFont.load_default(11),
-    )
+    sheet = Image.new("RGB", (COLUMNS * cell[0], max(-(-len(shown) // COLUMNS), 1) * cell[1]))
     for number, sample in enumerate(shown):
         image = ImageOps.contain(read_image(sample.path), cell)
-        pen = ImageDraw.Draw(image)
-        for box, label, counts in zip(
-            sample.boxes * image.width / sample.width, sample.labels, sample.kinds == Kind.OBJECT, strict=True
+        for box, label, box_kind in zip(
+            sample.boxes * image.width / sample.width, sample.labels, sample.kinds, strict=True
         ):
-            colour = tuple(round(255 * part) for part in colorsys.hsv_to_rgb(label * 0.382 % 1, 0.6, 1))
-            pen.rectangle(box.tolist(), outline=colour if counts else "grey", width=2 if counts else 1)
-            if counts:
-                pen.text(
-                    (box[0], max(box[1] - 13, 0)),
-                    dataset.classes[label],
-                    colour,
-                    font,
-                    stroke_width=1,
-                    stroke_fill="black",
-                )
-        pen.text((3, image.height - 15), sample.path.name, "white", font, stroke_width=1, stroke_fill="black")
+            if box_kind == Kind.OBJECT:
+                draw_box(image, box, label, dataset.classes[label])
+            else:
+                ImageDraw.Draw(image).rectangle(box.tolist(), outline="grey")
+        caption(image, (3, image.height - 2), sample.path.name, (255, 255, 255))
         sheet.paste(image, (number % COLUMNS * cell[0], number // COLUMNS * cell[1]))
     with replacing(path) as partial:
         sheet.save(partial, kind)

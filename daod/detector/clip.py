@@ -8,13 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from daod.detector.conv import Conv, normal_
-from daod.detector.parts import STRIDE, Backbone, Maps, RegionHead, Restyle, unchanged
+from daod.detector.parts import Backbone, Maps, RegionHead, Restyle, unchanged
 from daod.detector.settings import DetectorSettings
 from daod_kernels import Backend, PromptTerms, prompt_logits, prompt_loss, roi_align
 
+STRIDE = 16
 BINS = 14
 NORM_EPSILON = 1e-5
 SOURCE_HEAD_ALONE = PromptTerms(1, 0, 0, 0, 0, 0, 0, 0)
+
+
+def embedding_width(width: int) -> int:
+    return 16 * width
 
 
 class Bottleneck(nn.Module):
@@ -44,8 +49,9 @@ def _layer(inputs: int, planes: int, blocks: int, stride: int) -> nn.Sequential:
 class ClipBackbone(Backbone):
     mean, std = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, settings: DetectorSettings) -> None:
         super().__init__()
+        width = settings.width
         self.conv1 = Conv(3, width // 2, 3, 2, frozen_norm=True)
         self.conv2 = Conv(width // 2, width // 2, 3, frozen_norm=True)
         self.conv3 = Conv(width // 2, width, 3, frozen_norm=True)
@@ -91,20 +97,20 @@ class ClipHead(RegionHead):
         super().__init__()
         width, classes = settings.width, len(settings.classes)
         self.layer4 = _layer(16 * width, 8 * width, 3, 2)
-        self.attnpool = AttentionPool(32 * width, 16 * width)
-        self.regressor = nn.Linear(16 * width, 4)
+        self.attnpool = AttentionPool(32 * width, embedding_width(width))
+        self.regressor = nn.Linear(embedding_width(width), 4)
         normal_(self.regressor, 0.001)
-        self.register_buffer("text", torch.zeros(classes + 1, 16 * width))
+        self.register_buffer("text", torch.zeros(classes + 1, embedding_width(width)))
 
-    def embed(self, top: Tensor, boxes: Sequence[Tensor], kernels: Backend) -> Tensor:
+    def embed(self, levels: Sequence[Tensor], boxes: Sequence[Tensor], kernels: Backend) -> Tensor:
         def pool(feature_map: Tensor) -> Tensor:
             return roi_align(feature_map, boxes, BINS, 1 / STRIDE, aligned=True, backend=kernels)
 
-        first, *rest = self.layer4
+        (top,), (first, *rest) = levels, self.layer4
         assert isinstance(first, Bottleneck)
         assert first.conv1.bias is not None
         # A 1×1 convolution commutes with RoIAlign, so it runs once on the map, not on every region.
-        reduced = pool(first.conv1(top, bias=False)) + first.conv1.bias[:, None, None]
+        reduced = pool(first.conv1(top, bias=False)) + first.conv1.bias[:, None, None].to(top.dtype)
         x = first.finish(reduced, first.downsample(first.pool(pool(top))))
         for block in rest:
             x = block(x)
@@ -112,15 +118,14 @@ class ClipHead(RegionHead):
 
     def logits(self, embeddings: Tensor, kernels: Backend) -> Tensor:
         """DA-Pro's Eq. 1, before its softmax."""
-        return prompt_logits(embeddings, self.text[None], backend=kernels)[:, 0]
+        return prompt_logits(embeddings.float(), self.text[None], backend=kernels)[:, 0]
 
     def deltas(self, embeddings: Tensor) -> Tensor:
-        return self.regressor(embeddings)[:, None].expand(-1, len(self.text) - 1, -1)
+        return self.regressor(embeddings).float()[:, None].expand(-1, len(self.text) - 1, -1)
 
     def class_loss(self, embeddings: Tensor, labels: Tensor, kernels: Backend) -> Tensor:
-        return prompt_loss(embeddings, self.text.expand(2, -1, -1), labels, weights=SOURCE_HEAD_ALONE, backend=kernels)[
-            0
-        ]
+        heads = self.text.expand(2, -1, -1)
+        return prompt_loss(embeddings.float(), heads, labels, weights=SOURCE_HEAD_ALONE, backend=kernels)[0]
 
 
 def from_open_clip(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -24,6 +24,7 @@ INPUT, FILTER, OUTPUT = (
     torch.kron(*[torch.tensor(rows, dtype=torch.float32)] * 2) for rows in (_INPUT, _FILTER, _OUTPUT)
 )
 FILTER /= 24 * 24
+BAND_TILES = 256
 
 
 def _transform_filters(weight: Tensor) -> Tensor:
@@ -47,13 +48,16 @@ class Winograd(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, filters: Tensor) -> Tensor:
         count, channels, height, width = ctx.shape = x.shape
         padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1 + -width % 4, 1, 1 + -height % 4))
-        tiles = (INPUT @ _tiles(padded).reshape(36, -1)).view(36, -1, channels)
-        ctx.save_for_backward(tiles if ctx.needs_input_grad[1] else None, filters)
-        products = tiles @ filters.mT
-        if bias is not None:
-            products[7] += bias  # every output of a tile takes product (1, 1) once
         output = x.new_empty(count, padded.shape[1] - 2, padded.shape[2] - 2, len(weight))
-        _blocks(output).copy_((OUTPUT @ products.view(36, -1)).view(_blocks(output).shape))
+        # Where the tiles need not be kept, a band of them at a time stays in the cache.
+        rows = height if ctx.needs_input_grad[1] else BAND_TILES * 4 // (count * width) + 1
+        for band, blocks in zip(_tiles(padded).split(rows, 3), _blocks(output).split(rows, 3), strict=True):
+            tiles = (INPUT @ band.reshape(36, -1)).view(36, -1, channels)
+            products = tiles @ filters.mT
+            if bias is not None:
+                products[7] += bias  # every output of a tile takes product (1, 1) once
+            blocks.copy_((OUTPUT @ products.view(36, -1)).view(blocks.shape))
+        ctx.save_for_backward(tiles if ctx.needs_input_grad[1] else None, filters)
         return output[:, :height, :width].permute(0, 3, 1, 2).contiguous(memory_format=torch.channels_last).detach()
 
     @staticmethod
@@ -116,11 +120,12 @@ class Conv(nn.Conv2d):
         return self._kept[1]
 
     def _winograd_pays(self, x: Tensor) -> bool:
+        if torch.compiler.is_compiling():
+            return False
         if self.kernel_size != (3, 3) or self.stride != (1, 1) or not x.is_cpu or x.dtype != torch.float32:
             return False
         # With few channels the transforms cost more than they save, and with few pixels transforming the filters does.
-        enough_channels = self.in_channels >= (64 if x.requires_grad else 128)
-        return enough_channels and x.numel() >= (512 if self.training else 64) * self.in_channels
+        return self.in_channels >= 64 and x.numel() >= (512 if self.training else 64) * self.in_channels
 
     def forward(self, x: Tensor, *, bias: bool = True) -> Tensor:
         offset = self.bias if bias else None
@@ -131,7 +136,7 @@ class Conv(nn.Conv2d):
         if self.training or torch.is_grad_enabled():
             weight = self.scaled_weight()
             return Winograd.apply(x, weight, offset, _transform_filters(weight.detach()))
-        return Winograd.apply(x, self.weight, offset, self._kept_filters())
+        return Winograd.apply(x, self.weight.detach(), offset, self._kept_filters())
 
 
 def normal_(layer: nn.Linear | nn.Conv2d, std: float) -> None:

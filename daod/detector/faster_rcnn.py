@@ -11,16 +11,13 @@ from torch import Tensor, nn
 from torchvision.ops import clip_boxes_to_image
 
 from daod.detector.boxes import BACKGROUND, IGNORED, Objects, balanced, decode, encode, match
-from daod.detector.clip import ClipBackbone, ClipHead
+from daod.detector.networks import NETWORKS
 from daod.detector.parts import DELTA_WEIGHTS, Backbone, Maps, RegionHead, Restyle, unchanged
 from daod.detector.rpn import Rpn, RpnOutput
 from daod.detector.settings import DetectorSettings
 from daod.detector.suppression import Detections, hard_nms
-from daod.detector.vgg import VggBackbone, VggHead
 from daod_kernels import Backend
 
-NETWORKS = {"vgg16": (VggBackbone, VggHead), "clip-rn50": (ClipBackbone, ClipHead)}
-NEW_LAYERS = ("rpn.", "head.classifier.", "head.regressor.")  # all others start from pretrained weights
 FOREGROUND_IOU = 0.5
 
 
@@ -36,10 +33,9 @@ class FasterRcnn(nn.Module):
     def __init__(self, settings: DetectorSettings, kernels: Backend = "auto") -> None:
         super().__init__()
         self.settings, self.kernels = settings, kernels
-        backbone, head = NETWORKS[settings.network]
-        self.backbone: Backbone = backbone(settings.width)
-        self.rpn = Rpn(self.backbone.channels["top"], settings.rpn)
-        self.head: RegionHead = head(settings)
+        self.backbone: Backbone = NETWORKS[settings.network].backbone(settings)
+        self.rpn = Rpn(self.backbone.channels[self.backbone.levels[0]], settings.rpn, settings.strides)
+        self.head: RegionHead = NETWORKS[settings.network].head(settings)
 
     @property
     def device(self) -> torch.device:
@@ -60,7 +56,7 @@ class FasterRcnn(nn.Module):
         """The four terms of the detection loss, RPA's Eq. 2."""
         count = self.settings.head.samples
         regions = [self.sample_regions(*image, count) for image in zip(seen.proposals, truth, strict=True)]
-        embeddings = self.head.embed(seen.top, [some.boxes for some in regions], self.kernels)
+        embeddings = self.head.embed(seen.levels, [some.boxes for some in regions], self.kernels)
         boxes, labels, objects = map(torch.cat, zip(*regions, strict=True))
         rows = (labels < len(self.settings.classes)).nonzero()[:, 0]
         deltas = self.head.deltas(embeddings)[rows, labels[rows]]
@@ -78,10 +74,6 @@ class FasterRcnn(nn.Module):
         usable = (scores > self.settings.head.min_score) & (boxes[..., 2:] > boxes[..., :2]).all(2)
         return Detections(boxes[usable], usable.nonzero()[:, 1], scores[usable])
 
-    def detect(self, seen: "Pass") -> list[Detections]:
-        images = zip(seen.proposals, seen.embeddings, seen.sizes, strict=True)
-        return [hard_nms(self.candidates(*image), self.settings.head) for image in images]
-
 
 @dataclass
 class Pass:
@@ -91,6 +83,8 @@ class Pass:
     images: Sequence[Tensor]
     """`[3, H, W]` each, of 0 to 255, on the detector's device."""
     restyle: Restyle = unchanged
+    given: Sequence[Tensor] = ()
+    """Each image's proposals, best first, in place of the RPN's."""
 
     @property
     def sizes(self) -> list[tuple[int, int]]:
@@ -101,21 +95,28 @@ class Pass:
         return self.detector.backbone(self.detector.backbone.batch(self.images), self.restyle)
 
     @property
-    def top(self) -> Tensor:
-        return self.maps["top"]
+    def levels(self) -> list[Tensor]:
+        return [self.maps[name] for name in self.detector.backbone.levels]
 
     @cached_property
     def rpn(self) -> RpnOutput:
-        return self.detector.rpn(self.top)
+        return self.detector.rpn(self.levels)
+
+    def propose(self, *, training: bool) -> list[Tensor]:
+        settings = self.detector.settings.rpn
+        counts = settings.train_proposals if training else settings.test_proposals
+        return [some[: counts[1]] for some in self.given] or self.detector.rpn.propose(self.rpn, self.sizes, counts)
 
     @cached_property
     def proposals(self) -> list[Tensor]:
-        settings = self.detector.settings.rpn
-        counts = settings.train_proposals if self.detector.training else settings.test_proposals
-        return self.detector.rpn.propose(self.rpn, self.sizes, counts)
+        return self.propose(training=self.detector.training)
 
     @cached_property
     def embeddings(self) -> Sequence[Tensor]:
         """Of every proposal, by image."""
-        embeddings = self.detector.head.embed(self.top, self.proposals, self.detector.kernels)
-        return embeddings.split([len(some) for some in self.proposals])
+        embeddings = self.detector.head.embed(self.levels, self.proposals, self.detector.kernels)
+        return embeddings.split([some.shape[0] for some in self.proposals])
+
+    def detections(self) -> list[Detections]:
+        images = zip(self.proposals, self.embeddings, self.sizes, strict=True)
+        return [hard_nms(self.detector.candidates(*image), self.detector.settings.head) for image in images]

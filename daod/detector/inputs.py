@@ -1,13 +1,9 @@
-"""Image files as the tensors that a detector takes, alike in training and prediction."""
-
-from pathlib import Path
+"""Images as the tensors that a detector takes, alike in training and prediction."""
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-
-from daod.data.images import read_image
 
 
 def resized(width: int, height: int, short_side: int, long_side: int) -> tuple[int, int]:
@@ -16,6 +12,6 @@ def resized(width: int, height: int, short_side: int, long_side: int) -> tuple[i
     return max(round(width * scale), 1), max(round(height * scale), 1)
 
 
-def load_resized(path: Path, size: tuple[int, int]) -> Tensor:
+def as_tensor(image: Image.Image, size: tuple[int, int]) -> Tensor:
     """`[3, height, width]` bytes."""
-    return torch.from_numpy(np.array(read_image(path).resize(size, Image.Resampling.BILINEAR))).permute(2, 0, 1)
+    return torch.from_numpy(np.array(image.resize(size, Image.Resampling.BILINEAR))).permute(2, 0, 1)

@@ -1,16 +1,18 @@
 """What a backbone and a region head must offer to the detector."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from daod_kernels import Backend
 
-STRIDE = 16
+MIN_SIDE = 16  # of a batch, so that every map has a cell
 DELTA_WEIGHTS = (10.0, 5.0)
 Maps = dict[str, Tensor]
-"""A backbone's named feature maps. The RPN and the region head read `"top"`."""
+"""A backbone's named feature maps."""
 Restyle = Callable[[str, Tensor], Tensor]
 """Replaces a named map before the backbone goes on from it."""
 
@@ -25,21 +27,27 @@ class Backbone(nn.Module):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     channels: dict[str, int]
+    levels: tuple[str, ...] = ("top",)
+    """The maps that the RPN and the region head read, finest first."""
+    multiple = 1
+    """Of which a batch's height and width must be."""
 
     def batch(self, images: Sequence[Tensor]) -> Tensor:
         """`[3, H, W]` images of 0 to 255, normalised, padded with zeros, as one channels_last batch."""
-        height, width = (max(STRIDE, *(image.shape[axis] for image in images)) for axis in (1, 2))
+        sides = (functools.reduce(torch.sym_max, (image.shape[axis] for image in images), MIN_SIDE) for axis in (1, 2))
+        height, width = ((side + self.multiple - 1) // self.multiple * self.multiple for side in sides)
         mean, std = 255 * torch.tensor([self.mean, self.std], device=images[0].device)
-        batch = mean.new_zeros(len(images), height, width, 3)
-        for slot, image in zip(batch, images, strict=True):
-            slot[: image.shape[1], : image.shape[2]] = (image.permute(1, 2, 0) - mean) / std
-        return batch.permute(0, 3, 1, 2)
+        padded = [
+            F.pad((image.permute(1, 2, 0) - mean) / std, (0, 0, 0, width - image.shape[2], 0, height - image.shape[1]))
+            for image in images
+        ]
+        return torch.stack(padded).contiguous().permute(0, 3, 1, 2)
 
 
 class RegionHead(nn.Module):
     """Embeds regions, and from the embeddings predicts a class (the background is last) and a better box."""
 
-    def embed(self, top: Tensor, boxes: Sequence[Tensor], kernels: Backend) -> Tensor:
+    def embed(self, levels: Sequence[Tensor], boxes: Sequence[Tensor], kernels: Backend) -> Tensor:
         """`[R, D]`, from one `[n, 4]` tensor per image."""
         raise NotImplementedError
 

@@ -5,11 +5,14 @@ from typing import Any, Literal
 
 VGG16_WEIGHTS = "timm/vgg16.tv_in1k"
 CLIP_WEIGHTS = "timm/resnet50_clip.openai"
+SMALL_CONVNEXT = "timm/convnext_atto.d2_in1k"
+LARGE_CONVNEXT = "timm/convnext_tiny.fb_in22k"
 
 
 @dataclass(frozen=True, kw_only=True)
 class RpnSettings:
     anchor_sizes: tuple[float, ...]
+    """Shared out in order among the levels."""
     anchor_ratios: tuple[float, ...] = (0.5, 1.0, 2.0)
     channels: int | None = None
     """Of the hidden layer; by default, as many as the backbone's map has."""
@@ -38,9 +41,13 @@ class HeadSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class DetectorSettings:
-    network: Literal["vgg16", "clip-rn50"]
+    network: Literal["vgg16", "clip-rn50", "convnext-fpn"]
     width: int = 64
-    """Channels of the first block. Pretrained weights need 64; narrower networks serve tests."""
+    """Channels of the first block. It follows from the pretrained weights."""
+    depths: tuple[int, ...] = (1, 1, 1, 1)
+    """ConvNeXt's blocks in each stage, likewise."""
+    strides: tuple[int, ...] = (16,)
+    """Of the maps that the RPN and the region head read."""
     short_side: int
     """Images are resized to this at test time, unless the long side would then pass `long_side`."""
     long_side: int

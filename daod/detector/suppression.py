@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torchvision.ops import batched_nms, box_iou
+from torchvision.ops import batched_nms, box_iou, nms
 
 from daod.detector.settings import HeadSettings
 
@@ -21,7 +22,11 @@ class Detections(NamedTuple):
 
 
 def hard_nms(candidates: Detections, settings: HeadSettings) -> Detections:
-    kept = batched_nms(candidates.boxes, candidates.scores, candidates.labels, settings.nms_iou)
+    boxes, labels, scores = candidates
+    if torch.compiler.is_exporting():  # `batched_nms` branches on the number of boxes; this moves the classes apart
+        kept = nms(boxes + labels[:, None] * F.pad(boxes.flatten() + 1, (0, 1)).amax(0), scores, settings.nms_iou)
+    else:
+        kept = batched_nms(boxes, scores, labels, settings.nms_iou)
     return candidates.select(kept[: settings.detections])
 
 

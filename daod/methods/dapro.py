@@ -5,8 +5,13 @@ from dataclasses import dataclass, replace
 from daod.detector.settings import CLIP_WEIGHTS, DetectorSettings, HeadSettings, RpnSettings
 from daod.methods import method
 from daod.techniques.adversarial import Adversarial, Discriminator
+from daod.techniques.augmentation import Augmented
+from daod.techniques.averaging import Averaged
 from daod.techniques.centring import CentredLogits
+from daod.techniques.distillation import Distilled
+from daod.techniques.fixed_prompt import FixedPrompt
 from daod.techniques.prompts import Prompts
+from daod.techniques.style import Histograms
 from daod.techniques.supervised import Supervised
 from daod.training.solver import FROZEN_DETECTOR, Solver
 from daod.training.stage import Stage
@@ -56,11 +61,14 @@ SHORT_SOLVERS = (
 class DaPro(method.Method):
     """The paper's full method. Its other rows switch parts off."""
 
-    weights: str = CLIP_WEIGHTS
+    usual_weights = CLIP_WEIGHTS
+
     adapt: bool = True
     """False trains the second stage without its discriminator."""
-    adversarial_weight: float = 0.1
-    prompts: Prompts | None = Prompts()  # noqa: RUF009
+    discriminator: Discriminator = Discriminator("top", "normalised pixel", 0.1)  # noqa: RUF009
+    distilled: Distilled | None = None
+    """If given, the second stage has a teacher in place of the discriminator. That is not the paper's method."""
+    prompts: Prompts | FixedPrompt | None = Prompts()  # noqa: RUF009
     """None gives the Baseline."""
     short_sides: tuple[int, ...] = tuple(range(800, 1025, 32))
     """At `paper` scale. The first is also the size at test time."""
@@ -98,17 +106,22 @@ class DaPro(method.Method):
         )
         if not paper:
             first = replace(first, techniques=(CentredLogits(), Supervised()))
-        if self.adapt:
-            adversarial = Adversarial(
-                discriminators=(Discriminator("top", "normalised pixel", 1.0),), weight=self.adversarial_weight
-            )
+        if self.adapt and self.distilled:
+            teaching = (Histograms(chance=0.5), Augmented(), Supervised(), Averaged(), self.distilled)
+            second = replace(second, name="teacher", techniques=teaching)
+        elif self.adapt:
+            adversarial = Adversarial(discriminators=(self.discriminator,))
             second = replace(second, name="adversarial", techniques=(Supervised(), adversarial))
-        if not self.prompts:
-            return first, second
-        prompts = replace(
-            self.prompts, stored_views=STORED_VIEWS[self.scale], stored_regions=None if paper else REGIONS[self.scale]
-        )
-        views = replace(
-            third.views, batch=2, short_sides=third.views.short_sides[:1]
-        )  # a finite set, which can be stored
-        return first, second, replace(third, name="prompts", views=views, techniques=(prompts,))
+        return first, second, *self._prompt_stages(third)
+
+    def _prompt_stages(self, stage: Stage) -> tuple[Stage, ...]:
+        if not isinstance(self.prompts, Prompts):
+            return (replace(stage, name="wording", steps=range(0), techniques=(self.prompts,)),) if self.prompts else ()
+        regions = None if self.scale == "paper" else REGIONS[self.scale]
+        prompts = replace(self.prompts, stored_views=STORED_VIEWS[self.scale], stored_regions=regions)
+        views = replace(stage.views, batch=2, short_sides=stage.views.short_sides[:1])  # a finite set, to be stored
+        tuning = replace(stage, name="prompts", views=views, techniques=(replace(prompts, ensemble=True),))
+        if prompts.ensemble:
+            return (tuning,)
+        # The ensemble has no say in training, so both rows share the tuning, and a stage of no steps takes its tokens.
+        return tuning, replace(tuning, name="last-tokens", steps=stage.steps[stage.schedule :], techniques=(prompts,))

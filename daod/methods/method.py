@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from daod.detector.pretrained import sizes_of
 from daod.detector.settings import DetectorSettings, RpnSettings
-from daod.detector.weights import width_of
 from daod.errors import DaodError
 from daod.training.solver import Solver
 from daod.training.stage import Recipe, Stage
@@ -34,12 +34,17 @@ class Method:
     scale: Scale = "paper"
     steps: int | None = None
     """The total over all stages, which shrink in proportion. By default, the scale's own."""
-    weights: str
-    """A published repository, or a safetensors file with the same tensors."""
+    weights: str | None = None
+    """A file with the tensors of the method's usual published weights, in their place."""
+
+    @property
+    def usual_weights(self) -> str:
+        raise NotImplementedError
 
     def recipe(self, classes: Sequence[str]) -> Recipe:
-        detector = dataclasses.replace(self.detector(), classes=tuple(classes), width=width_of(self.weights))
-        return Recipe(detector=detector, weights=self.weights, stages=self.stages())
+        weights = self.weights or self.usual_weights
+        detector = dataclasses.replace(self.detector(), classes=tuple(classes), **sizes_of(weights))
+        return Recipe(detector=detector, weights=weights, stages=self.stages())
 
     def detector(self) -> DetectorSettings:
         raise NotImplementedError

@@ -6,6 +6,8 @@ from daod.detector.settings import VGG16_WEIGHTS, DetectorSettings, HeadSettings
 from daod.methods import method
 from daod.techniques.adversarial import Adversarial, Discriminator
 from daod.techniques.prototypes import Prototypes
+from daod.techniques.pseudo_labels import PseudoLabels
+from daod.techniques.rpn_self_training import RpnSelfTraining
 from daod.techniques.style import AdaIn, Histograms
 from daod.techniques.supervised import Supervised
 from daod.training.solver import Solver
@@ -13,6 +15,7 @@ from daod.training.stage import Stage, TechniqueSettings
 from daod.training.views import ViewSettings
 
 LENGTHS = {"paper": (25_000, 55_000), "small": (140, 308), "demo": (30, 66)}  # before and with alignment
+RELEASED_LENGTHS = (25_000, 56_000)
 REGIONS = {"small": 64, "demo": 16}
 VIEWS = method.VIEWS | {"paper": ViewSettings(batch=1, short_sides=(600,), long_side=4000, crop=(1200, 4000))}
 RPN = method.RPN | {
@@ -37,7 +40,8 @@ SHORT_SOLVER = replace(
 class Rpa(method.Method):
     """The paper's final model. Its other rows switch parts off."""
 
-    weights: str = VGG16_WEIGHTS
+    usual_weights = VGG16_WEIGHTS
+
     adapt: bool = True
     """False trains on the source alone."""
     histograms: bool = True
@@ -46,8 +50,12 @@ class Rpa(method.Method):
     """λ1. Below `paper` scale it is at most SHORT_ADVERSARIAL_WEIGHT."""
     patch_discriminators: bool = False
     """D2 and D3 judge each position, as the authors' code has it for Cityscapes to KITTI."""
-    prototypes: Prototypes | None = Prototypes()  # noqa: RUF009
-    """None gives the Baseline."""
+    pseudo_labels: PseudoLabels = PseudoLabels()  # noqa: RUF009
+    alignment: Prototypes | RpnSelfTraining | None = Prototypes()  # noqa: RUF009
+    """What uses the pseudo-labels. None gives the Baseline."""
+    released: bool = False
+    """As in the authors' code for every scenario: 81,000 steps, 30 boxes an image, one label for both domains in D2
+    and D3."""
 
     def detector(self) -> DetectorSettings:
         views, head = VIEWS[self.scale], PAPER_HEAD
@@ -66,8 +74,10 @@ class Rpa(method.Method):
         weight = self.adversarial_weight if paper else min(self.adversarial_weight, SHORT_ADVERSARIAL_WEIGHT)
         discriminators = (
             Discriminator("relu3_2", "pixel", 0.5),
-            Discriminator("relu4_2", "patch" if self.patch_discriminators else "image", 0.075),
-            Discriminator("top", "patch" if self.patch_discriminators else "image", 0.5),
+            *(
+                Discriminator(name, "patch" if self.patch_discriminators else "image", share, int(not self.released))
+                for name, share in (("relu4_2", 0.075), ("top", 0.5))
+            ),
         )
         adversarial = Adversarial(discriminators=discriminators, weight=weight, adam_rate=1e-4)
         return (
@@ -78,22 +88,23 @@ class Rpa(method.Method):
         )
 
     def stages(self) -> tuple[Stage, ...]:
-        early, late = self.lengths(*LENGTHS[self.scale])
+        paper = self.scale == "paper"
+        early, late = self.lengths(*(RELEASED_LENGTHS if paper and self.released else LENGTHS[self.scale]))
+        solver = replace(PAPER_SOLVER, step_at=50 / 81) if self.released else PAPER_SOLVER
         whole = Stage(
             name="source-only",
             steps=range(early + late),
             schedule=early + late,
-            solver=PAPER_SOLVER if self.scale == "paper" else SHORT_SOLVER,
-            views=VIEWS[self.scale],
+            solver=solver if paper else SHORT_SOLVER,
+            views=replace(VIEWS[self.scale], max_objects=30 if self.released else None),
             techniques=(Supervised(),),
         )
         if not self.adapt:
             return (whole,)
         first = replace(whole, name="adversarial", steps=whole.steps[:early], techniques=self._baseline())
         second = replace(first, name="baseline", steps=whole.steps[early:])
-        if self.prototypes:
-            limit = self.prototypes.max_foreground if self.scale == "paper" else SHORT_FOREGROUND
-            second = replace(
-                second, name="alignment", techniques=(*first.techniques, replace(self.prototypes, max_foreground=limit))
-            )
+        if alignment := self.alignment:
+            if isinstance(alignment, Prototypes) and not paper:
+                alignment = replace(alignment, max_foreground=SHORT_FOREGROUND)
+            second = replace(second, name="alignment", techniques=(*first.techniques, self.pseudo_labels, alignment))
         return first, second

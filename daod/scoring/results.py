@@ -1,5 +1,6 @@
 """Detections of a whole data set, and COCO's results file."""
 
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,7 +31,10 @@ def as_xywh(corners: np.ndarray) -> list[list[float]]:
 
 
 def read_results(path: Path | str, truth: Dataset) -> Results:
-    """A COCO results file. Its ids are the truth's own; a class may also be given by name."""
+    """A COCO results file. Its ids are the truth's own; a class may also be given by name.
+
+    A `file_name` or `category_name`, as `daod predict` writes them, counts before the id.
+    """
     rows = read_json(path := Path(path))
     rows = rows.get("annotations") if isinstance(rows, dict) else rows
     if not isinstance(rows, list):
@@ -38,11 +42,16 @@ def read_results(path: Path | str, truth: Dataset) -> Results:
     images = {id_key(sample.id): index for index, sample in enumerate(truth.samples)}
     labels: dict[int | str, int] = {name_key(name): label for label, name in enumerate(truth.classes)}
     labels |= {id_key(own): label for own, label in truth.category_ids.items()}
+    file_names = Counter(sample.path.name for sample in truth.samples)
+    ids = {sample.path.name: sample.id for sample in truth.samples if file_names[sample.path.name] == 1}
     table = []
     for number, row in enumerate(rows):
         try:
             image, category, (x, y, width, height) = id_key(row["image_id"]), id_key(row["category_id"]), row["bbox"]
+            image = id_key(ids.get(str(row.get("file_name")).rpartition("/")[2], image))
             category = category if category in labels else name_key(str(category))
+            if "category_name" in row and (category := name_key(str(row["category_name"]))) not in labels:
+                continue
             if image not in images or category not in labels:
                 unknown = f"image {image!r}" if image not in images else f"class {category!r}"
                 raise DaodError(f"{path}: detection {number} is of {unknown}, which {truth.path} does not have")

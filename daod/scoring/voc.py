@@ -80,6 +80,12 @@ class Matches:
             self._outcomes[threshold] = true, ~(true | (near & self.difficult) | (self.covered >= threshold))
         return self._outcomes[threshold]
 
+    def curve(self, label: int) -> tuple[np.ndarray, np.ndarray]:
+        """Recall and precision at IoU 0.5, at each true detection of a class."""
+        true, false = (flags[slice(*self.bounds[label : label + 2])] for flags in self.outcomes(0.5))
+        found = true.cumsum()[true]
+        return found / max((self.object_labels == label).sum(), 1), found / (found + false.cumsum()[true])
+
     def class_ap(
         self, threshold: float = 0.5, *, eleven_point: bool = False, weights: np.ndarray | None = None
     ) -> dict[str, float]:
@@ -116,9 +122,15 @@ class Matches:
         }
 
 
-def proposal_recall(truth: Dataset, proposals: Results, threshold: float = 0.5) -> float:
-    """The percentage of true objects that some box, of whatever class, overlaps by `threshold` or more."""
+def recalled(truth: Dataset, proposals: Results, threshold: float = 0.5) -> np.ndarray:
+    """For each true object, whether some box, of whatever class, overlaps it by `threshold` or more."""
     boxes = truth.boxes()
     objects = boxes.kinds == Kind.OBJECT
     best, _ = _best_overlaps(boxes.corners[objects], boxes.images[objects], proposals.corners, proposals.images)
-    return 100 * float((best >= threshold).sum() / max(len(best), 1))
+    return best >= threshold
+
+
+def proposal_recall(truth: Dataset, proposals: Results, threshold: float = 0.5) -> float:
+    """The percentage of true objects that are `recalled`."""
+    found = recalled(truth, proposals, threshold)
+    return 100 * float(found.sum() / max(len(found), 1))

@@ -17,9 +17,12 @@ LOG_LOSS = ("image", "patch")
 class Discriminator:
     map: str
     """The backbone's map that it reads."""
-    design: Literal["pixel", "normalised pixel", "image", "patch"]
-    """RPA's D1 and DA-Pro's, with a squared error per position; two forms of RPA's D2 and D3, with a log loss."""
+    design: Literal["pixel", "normalised pixel", "averaged", "image", "patch"]
+    """RPA's D1 and DA-Pro's, with a squared error per position; DA-Pro's as released, with a last batch norm and the
+    squared error of the mean; two forms of RPA's D2 and D3, with a log loss."""
     weight: float
+    target_label: int = 1
+    """The source's is 0. RPA's released code gives 0 to both."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +63,7 @@ def _network(design: str, channels: int) -> nn.Sequential:
         if design == "patch":
             return nn.Sequential(*layers, Conv(channels // 4, 1, 3))
         return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels // 4, 1))
-    normalised = design == "normalised pixel"
+    normalised = design != "pixel"
     for outputs in (channels, channels // 2):
         layers.append(Conv(channels, outputs, 1, bias=normalised))
         layers += [nn.GroupNorm(32, outputs), nn.LeakyReLU(0.1)] if normalised else [nn.ReLU()]
@@ -68,7 +71,7 @@ def _network(design: str, channels: int) -> nn.Sequential:
     for layer in layers:
         if isinstance(layer, Conv):
             normal_(layer, 0.01)
-    return nn.Sequential(*layers)
+    return nn.Sequential(*layers, *([nn.BatchNorm2d(1, track_running_stats=False)] if design == "averaged" else []))
 
 
 class AdversarialAlignment(Technique):
@@ -87,11 +90,13 @@ class AdversarialAlignment(Technique):
         """RPA's Eq. 1: each discriminator learns source 0 and target 1, and the backbone gets the reverse gradient."""
         losses = {}
         for discriminator in self.settings.discriminators:
-            for domain, (name, seen) in enumerate((("source", step.source), ("target", step.target))):
-                logits = self.networks[discriminator.map](ReverseGradient.apply(seen.maps[discriminator.map]))
+            for name, seen, label in (("source", step.source, 0), ("target", step.target, discriminator.target_label)):
+                logits = self.networks[discriminator.map](ReverseGradient.apply(seen.maps[discriminator.map])).float()
                 if discriminator.design in LOG_LOSS:
-                    loss = F.binary_cross_entropy_with_logits(logits, torch.full_like(logits, domain))
+                    loss = F.binary_cross_entropy_with_logits(logits, torch.full_like(logits, label))
+                elif discriminator.design == "averaged":
+                    loss = (logits.sigmoid().mean() - label).square()
                 else:
-                    loss = (logits.sigmoid() - domain).square().mean()
+                    loss = (logits.sigmoid() - label).square().mean()
                 losses[f"adversarial_{discriminator.map}_{name}"] = self.settings.weight * discriminator.weight * loss
         return losses

@@ -26,13 +26,14 @@ class CentredLogits(TechniqueSettings):
 
 class Centring(Technique):
     @torch.no_grad()
-    def prepare(self, step: Step) -> None:
+    def begin(self, number: int) -> None:
         detector, head = self.context.detector, self.context.detector.head
         assert isinstance(head, ClipHead)
-        if step.number == 0:
+        if number == 0:
             embeddings = []
-            for first in (Step(self.context, number) for number in range(IMAGES)):
+            for first in (Step(self.context, batch) for batch in range(IMAGES)):
                 images = zip(first.source.proposals, first.truth, strict=True)
                 boxes = [detector.sample_regions(*image, detector.settings.head.samples).boxes for image in images]
-                embeddings.append(head.embed(first.source.top, boxes, detector.kernels))
-            head.attnpool.c_proj.bias.sub_(torch.linalg.pinv(head.text) @ (head.text @ torch.cat(embeddings).mean(0)))
+                embeddings.append(head.embed(first.source.levels, boxes, detector.kernels))
+            along_text = (head.text * torch.cat(embeddings).float().mean(0)).sum(1)
+            head.attnpool.c_proj.bias.sub_((torch.linalg.pinv(head.text) * along_text).sum(1))

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from daod.detector.boxes import balanced
 from daod.detector.clip import ClipHead
+from daod.detector.pretrained import pretrained_text_encoder
 from daod.detector.text import PromptTree, TextEncoder, spoken
-from daod.detector.weights import pretrained_text_encoder
+from daod.techniques.averaging import MovingAverage
 from daod.techniques.region_store import RegionStore
 from daod.training.stage import Context, Step, Technique, TechniqueSettings
 from daod.training.views import Feed, View
@@ -61,23 +62,9 @@ class Prompts(TechniqueSettings):
         )
 
 
-class PromptEnsemble(nn.Module):
-    """Eq. 14: a moving average of the tokens, which forgets quickly at first."""
-
-    average: Tensor
-    updates: Tensor
-
-    def __init__(self, tokens: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("average", tokens.detach().clone())
-        self.register_buffer("updates", torch.zeros((), dtype=torch.long))
-
-    def update(self, tokens: Tensor) -> None:
-        self.updates += 1
-        self.average.lerp_(tokens.detach(), self.updates.to(tokens.dtype).reciprocal().clamp_min(1 - MAX_DECAY))
-
-
 class PromptTuning(Technique):
+    average: Tensor
+
     def __init__(self, context: Context, settings: Prompts) -> None:
         super().__init__(context)
         self.settings = settings
@@ -90,17 +77,19 @@ class PromptTuning(Technique):
         self.tokens = nn.Parameter(
             0.02 * torch.randn(settings.shared_tokens + 2 * settings.domain_tokens, encoder.token_width)
         )
-        self.ensemble = PromptEnsemble(self.tokens)
+        self.register_buffer("average", self.tokens.detach().clone())
+        self.ensemble = MovingAverage(MAX_DECAY, warm_up=True)
         self.stores = [RegionStore(context, feed, settings.stored_regions) for feed in (context.source, context.target)]
         for store, domain in zip(self.stores, ("Source", "Target"), strict=True):
-            views = dict.fromkeys(view for number in context.stage.steps for view in self._views(store.feed, number))
+            batches = range(len(context.stage.steps) * context.batches)
+            views = dict.fromkeys(view for batch in batches for view in self._views(store.feed, batch))
             store.fill(views, f"{domain} embeddings")
 
     def optimizer(self) -> torch.optim.Optimizer:
         return self.context.stage.solver.optimizer([self.tokens], self.context.stage.solver.rate)
 
-    def _views(self, feed: Feed, number: int) -> list[View]:
-        positions = range(number * feed.settings.batch, (number + 1) * feed.settings.batch)
+    def _views(self, feed: Feed, batch: int) -> list[View]:
+        positions = range(batch * feed.settings.batch, (batch + 1) * feed.settings.batch)
         return [feed.view(position % (self.settings.stored_views or positions.stop)) for position in positions]
 
     def heads(self, tokens: Tensor) -> Tensor:
@@ -113,7 +102,7 @@ class PromptTuning(Technique):
         count, fraction = detector.settings.head.samples, detector.settings.head.foreground_fraction
         features, labels = [], []
         for store, is_target in zip(self.stores, (False, True), strict=True):
-            for embeddings, classes in map(store.get, self._views(store.feed, step.number)):
+            for embeddings, classes in map(store.get, self._views(store.feed, step.batch)):
                 rows = torch.cat(balanced(classes != background, classes == background, count, fraction))
                 features.append(embeddings[rows])
                 labels.append(torch.full_like(rows, -1) if is_target else classes[rows])
@@ -129,9 +118,9 @@ class PromptTuning(Technique):
         return {"prompts": loss}
 
     def stepped(self) -> None:
-        self.ensemble.update(self.tokens)
+        self.ensemble.update([self.average], [self.tokens])
 
     @torch.no_grad()
     def finish(self) -> None:
         """From here on the detector classifies with the target head, and needs no text encoder."""
-        self.fixed_text.copy_(self.heads(self.ensemble.average if self.settings.ensemble else self.tokens)[1])
+        self.fixed_text.copy_(self.heads(self.average if self.settings.ensemble else self.tokens)[1])

@@ -1,13 +1,15 @@
 """RPA's pseudo-labels (§3.2): the detector's own most confident boxes, in the same proportion for every class."""
 
 import math
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from daod import processes
 from daod.detector.boxes import Objects
-from daod.detector.suppression import Detections
+from daod.progress import track
+from daod.training.stage import Context, Step, Technique, TechniqueSettings
 
 MIN_SIDE = 5.0
 
@@ -22,25 +24,65 @@ def keep_top_fraction(scores: Tensor, labels: Tensor, fraction: float, min_score
     return kept
 
 
-class PseudoLabels(nn.Module):
-    """The boxes of a run of consecutive target views."""
+@dataclass(frozen=True, kw_only=True)
+class PseudoLabels(TechniqueSettings):
+    """Labels the target for the techniques that follow it."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    cost = 0.35
+
+    keep_fraction: float = 0.6
+    """ρ: the part of each class's detections that become pseudo-labels, at step 0."""
+    growth: float = 0.0
+    """What ρ gains over the whole schedule."""
+    min_score: float = 0.05
+    refresh: float = 3 / 80
+    """The part of the schedule between two rounds of labelling."""
+
+    def build(self, context: Context) -> Technique:
+        return PseudoLabelling(context, self)
+
+
+class PseudoLabelling(Technique):
+    """Holds the boxes of a run of consecutive target views."""
+
+    def __init__(self, context: Context, settings: PseudoLabels) -> None:
+        super().__init__(context)
+        self.settings = settings
         self.rows = torch.zeros(0, 6, dtype=torch.float64)  # the view's position in the feed, four corners, the class
+        context.roles.labeller = self.objects
 
-    def replace(self, first: int, views: Sequence[Detections], fraction: float, min_score: float) -> None:
-        """Keep the best of what was detected in the views from position `first` on."""
-        boxes, labels, scores = (torch.cat(parts).cpu() for parts in zip(*views, strict=True))
-        positions = first + torch.repeat_interleave(torch.tensor([len(view.scores) for view in views]))
-        kept = keep_top_fraction(scores, labels, fraction, min_score) & (
-            (boxes[:, 2:] - boxes[:, :2]).amin(1) > MIN_SIDE
-        )
-        self.rows = torch.column_stack([positions, boxes.double(), labels])[kept]
+    def begin(self, number: int) -> None:
+        stage, settings = self.context.stage, self.settings
+        period = stage.part(settings.refresh)
+        if (number - stage.steps.start) % period == 0:
+            found = processes.gathered(self._detect(range(number, min(number + period, stage.steps.stop))))
+            self.keep(
+                found[found[:, 0].argsort(stable=True)],
+                settings.keep_fraction + settings.growth * number / stage.schedule,
+            )
 
-    def objects(self, position: int, device: torch.device) -> Objects:
-        rows = self.rows[self.rows[:, 0] == position]
-        return Objects(rows[:, 1:5].float(), rows[:, 5].long(), torch.zeros(0, 4)).to(device)
+    @torch.no_grad()
+    def _detect(self, steps: range) -> Tensor:
+        """Rows with a score at their end, for the target views that this process will see in these steps."""
+        context, rows = self.context, []
+        context.detector.eval()
+        for batch in track(context.own_batches(steps), "Pseudo-labels"):
+            for position, found in enumerate(
+                Step(context, batch).target.detections(), batch * context.stage.views.batch
+            ):
+                columns = (torch.full_like(found.labels, position), *found)
+                rows.append(torch.column_stack([column.double() for column in columns]).cpu())
+        context.detector.train()
+        return torch.cat(rows)
+
+    def keep(self, found: Tensor, fraction: float) -> None:
+        large = (found[:, 3:5] - found[:, 1:3]).amin(1) > MIN_SIDE
+        self.rows = found[keep_top_fraction(found[:, 6], found[:, 5], fraction, self.settings.min_score) & large, :6]
+
+    def objects(self, step: Step) -> list[Objects]:
+        batch, device = self.context.stage.views.batch, self.context.detector.device
+        by_view = (self.rows[self.rows[:, 0] == step.batch * batch + slot] for slot in range(batch))
+        return [Objects(rows[:, 1:5].float(), rows[:, 5].long(), torch.zeros(0, 4)).to(device) for rows in by_view]
 
     def get_extra_state(self) -> Tensor:
         return self.rows

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from daod import processes
 from daod.training.stage import Context, Step, Technique, TechniqueSettings
 
 
@@ -19,7 +20,9 @@ def histogram_table(image: Tensor, reference: Tensor) -> Tensor:
 
 def statistics(maps: Tensor) -> Tensor:
     """`[2, B, C, 1, 1]`: each channel's spatial mean and deviation, as constants."""
-    mean = maps.detach().mean((2, 3), keepdim=True)  # std_mean is several times slower on channels_last maps
+    mean = maps.detach().mean(
+        (2, 3), keepdim=True, dtype=torch.float32
+    )  # std_mean is several times slower on channels_last maps
     variance = (maps.detach() - mean).square_().sum((2, 3), keepdim=True) / max(maps.shape[2:].numel() - 1, 1)
     return torch.stack([mean, variance.sqrt() + 1e-5])
 
@@ -27,26 +30,33 @@ def statistics(maps: Tensor) -> Tensor:
 def adain(content: Tensor, own: Tensor, style: Tensor) -> Tensor:
     """Move each channel of `content` from its `own` statistics to those of `style` (RPA §3.1)."""
     gain = style[1] / own[1]
-    return torch.addcmul(style[0] - own[0] * gain, content, gain)
+    return torch.addcmul((style[0] - own[0] * gain).to(content.dtype), content, gain.to(content.dtype))
 
 
 @dataclass(frozen=True)
 class Histograms(TechniqueSettings):
     """Stands in for the CycleGAN translation of RPA's weather baseline, whose images were never released."""
 
+    chance: float = 1.0
+    """That an image is changed."""
+
     def build(self, context: Context) -> Technique:
-        return HistogramTransfer(context)
+        return HistogramTransfer(context, self)
 
 
 class HistogramTransfer(Technique):
+    def __init__(self, context: Context, settings: Histograms) -> None:
+        super().__init__(context)
+        self.chance = settings.chance
+
     def prepare(self, step: Step) -> None:
-        # Whole images give the map: a crop of sky would flatten a street.
-        pairs = zip(step.source_examples, step.target_examples, strict=True)
-        tables = [histogram_table(source.uncropped, target.uncropped) for source, target in pairs]
-        step.source.images = [
-            table.to(image.device).gather(1, image.flatten(1).long()).view(image.shape)
-            for table, image in zip(tables, step.source.images, strict=True)
-        ]
+        images = list(step.source.images)
+        for slot, (source, target) in enumerate(zip(step.source_examples, step.target_examples, strict=True)):
+            if self.chance == 1 or torch.rand(()) < self.chance:
+                # Whole images give the map: a crop of sky would flatten a street.
+                table, image = histogram_table(source.uncropped, target.uncropped), images[slot]
+                images[slot] = table.to(image.device).gather(1, image.flatten(1).long()).view(image.shape)
+        step.source.images = images
 
 
 @dataclass(frozen=True)
@@ -63,10 +73,13 @@ class AdaInTransfer(Technique):
     def __init__(self, context: Context, settings: AdaIn) -> None:
         super().__init__(context)
         self.settings = settings
-        self.pending: dict[str, Tensor] = {}
+        self.pending: dict[str, list[Tensor]] = {}
         for name in settings.maps:  # the source's and the target's statistics
             shape = (2, 2, context.stage.views.batch, context.detector.backbone.channels[name], 1, 1)
             self.register_buffer(name, torch.zeros(shape))
+
+    def begin(self, number: int) -> None:
+        self.pending = {name: [] for name in self.settings.maps}
 
     def prepare(self, step: Step) -> None:
         target, memory = step.target, min(self.settings.memory, 1 - 1 / (step.number + 1))
@@ -75,11 +88,11 @@ class AdaInTransfer(Technique):
             if name not in self.settings.maps:
                 return maps
             now = torch.stack([statistics(maps), statistics(target.maps[name])])
-            self.pending[name] = now.lerp(self.get_buffer(name), memory)
-            return adain(maps, *self.pending[name])
+            self.pending[name].append(now.lerp(self.get_buffer(name), memory))
+            return adain(maps, *self.pending[name][-1])
 
         step.source.restyle = restyle
 
     def stepped(self) -> None:
-        for name, value in self.pending.items():
-            self.get_buffer(name).copy_(value)
+        for name, values in self.pending.items():
+            self.get_buffer(name).copy_(processes.summed(torch.stack(values).sum(0)) / self.context.batches)

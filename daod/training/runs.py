@@ -8,17 +8,18 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
 
 import daod_kernels
-from daod import tensor_files
+from daod import processes, tensor_files
 from daod.data import Dataset
 from daod.detector.clip import ClipHead
 from daod.detector.faster_rcnn import FasterRcnn
-from daod.detector.weights import load_model, locate, pretrained_detector, pretrained_text_encoder
+from daod.detector.pretrained import locate, pretrained_detector, pretrained_text_encoder
+from daod.detector.weights import load_model
 from daod.machine import Machine
 from daod.progress import duration, say
 from daod.training.loop import Trainer
@@ -75,6 +76,10 @@ class Run:
     folder: Path
     """Runs that share it share the stages that they have in common."""
     machine: Machine
+    batches: int = 1
+    """Per step; a multiple of the number of processes."""
+    alone: bool = False
+    """The folder is known to hold this run and no other, so its stages count whichever release wrote them."""
 
     @functools.cached_property
     def weights(self) -> Path:
@@ -92,12 +97,26 @@ class Run:
     def stage_folders(self) -> list[Path]:
         """Each is named for all that its stage depends on: the code, the data, the settings and the stages before."""
         recipe = self.recipe
-        key = _digest(code_version(), self.weights_digest, recipe.detector, self.source.fingerprint, self.seed)
+        key = _digest(code_version(), self.weights_digest, recipe.detector, self.source.fingerprint)
+        key = _digest(key, self.seed, self.batches, self.machine.precision)
         folders = []
         for stage in recipe.stages:
             key = _digest(key, stage, stage.uses_target and self._images.fingerprint)
-            folders.append(self.folder / "stages" / f"{stage.name}-{key}")
+            own = self.folder / "stages" / f"{stage.name}-{key}"
+            folders.append(
+                min(own.parent.glob(f"{stage.name}-*/{CHECKPOINT}"), default=own / CHECKPOINT).parent
+                if self.alone
+                else own
+            )
         return folders
+
+    @property
+    def checkpoints(self) -> list[Path]:
+        return [folder / CHECKPOINT for folder in self.stage_folders]
+
+    def until(self, index: int) -> "Run":
+        """The run that ends with stage `index`."""
+        return replace(self, recipe=replace(self.recipe, stages=self.recipe.stages[: index + 1]))
 
     def start(self) -> FasterRcnn:
         """The detector before any training."""
@@ -124,12 +143,13 @@ class Run:
             weights=self.weights,
             cache=cache,
             seed=self.seed,
+            batches=self.batches,
         )
-        return Trainer(context)
+        return Trainer(context, mixed=self.machine.mixes_precision())
 
     def train(self, title: str) -> FasterRcnn:
         """The detector after the last stage, in evaluation mode."""
-        stages, paths = self.recipe.stages, [folder / CHECKPOINT for folder in self.stage_folders]
+        stages, paths = self.recipe.stages, self.checkpoints
         first = max((index for index, path in enumerate(paths) if path.exists()), default=-1)
         state: dict[str, torch.Tensor] = {}
         resume_at = None
@@ -137,7 +157,7 @@ class Run:
             detector, first = self.start(), 0
         else:
             state, header = tensor_files.load(paths[first], "checkpoint")
-            detector = load_model(paths[first], self.machine.kernels).to(self.machine.torch_device())
+            detector = load_model(paths[first], self.machine)
             first, resume_at = (first + 1, None) if header["finished"] else (first, header["next_step"])
         with ThreadPoolExecutor(self.machine.loader_threads()) as pool:
             for index in range(first, len(stages)):
@@ -146,20 +166,27 @@ class Run:
                     trainer.load_training_state(state)
                 if resume_at is not None:
                     say(f"{title}: going on from step {resume_at} of stage {stages[index].name!r}")
+                    trainer.monitor.history.copy_(state.get("history", trainer.monitor.history))
                     trainer.next_step, resume_at = resume_at, None
                 _train_stage(trainer, paths[index], title, stages[index + 1 :], announce=index == first)
                 state = trainer.training_state()
         return detector.requires_grad_(False).eval()
 
 
+def is_finished(checkpoint: Path) -> bool:
+    return checkpoint.exists() and tensor_files.load(checkpoint, "checkpoint")[1]["finished"]
+
+
 def _save(trainer: Trainer, path: Path, *, finished: bool) -> None:
     stage, state = trainer.context.stage, trainer.training_state()
+    if not processes.first():
+        return
     if finished and stage.steps.stop == stage.schedule:  # no later stage takes over the optimisers
         state = {name: tensor for name, tensor in state.items() if not name.startswith("optimizer.")}
     tensor_files.save(
         path,
         "checkpoint",
-        trainer.detector.state_dict() | state,
+        trainer.detector.state_dict() | state | {"history": trainer.monitor.history},
         settings=asdict(trainer.detector.settings),
         next_step=trainer.next_step,
         finished=finished,
@@ -169,7 +196,7 @@ def _save(trainer: Trainer, path: Path, *, finished: bool) -> None:
 def _train_stage(trainer: Trainer, path: Path, title: str, later: tuple[Stage, ...], *, announce: bool) -> None:
     stage = trainer.context.stage
     saved = timed_from = time.monotonic()
-    with _stop_requests() as stop:
+    with _stop_requests() as signals, trainer.monitor.writing(path.parent, trainer.next_step):
         for done, _ in enumerate(trainer.run(f"{title}, {stage.name}"), 1):
             now = time.monotonic()
             if done == TIMED_STEPS.start:
@@ -177,14 +204,14 @@ def _train_stage(trainer: Trainer, path: Path, title: str, later: tuple[Stage, .
             if announce and done == TIMED_STEPS.stop:
                 work = (stage.steps.stop - trainer.next_step) + sum(len(s.steps) * s.cost for s in later) / stage.cost
                 say(f"{title}: expect about {duration(work * (now - timed_from) / len(TIMED_STEPS))} of training")
-            if stop or now - saved > CHECKPOINT_SECONDS:
+            if (stop := processes.anywhere(bool(signals))) or now - saved > CHECKPOINT_SECONDS:
                 _save(trainer, path, finished=False)
                 saved = time.monotonic()
             if stop:
                 break
         else:
             _save(trainer, path, finished=True)
-    if stop:
+    if processes.anywhere(bool(signals)):
         say(f"{title}: saved at step {trainer.next_step} of stage {stage.name!r}. The same command goes on from there")
-        signal.raise_signal(stop[0])
+        signal.raise_signal(signals[0] if signals else signal.SIGINT)
         raise KeyboardInterrupt  # if a handler let the signal pass

@@ -21,7 +21,8 @@ class Solver:
     warm_up: float = 0.0
     """The part of the schedule over which the rate climbs from a thousandth."""
     decay: Literal["none", "step", "cosine"] = "none"
-    """`step` divides the rate by ten after five eighths of the schedule: 50,000 of RPA's 80,000 steps."""
+    step_at: float = 5 / 8
+    """The part of the schedule after which `step` divides the rate by ten."""
     max_norm: float = math.inf
 
     def rate_of(self, name: str) -> float:
@@ -36,5 +37,5 @@ class Solver:
         """What multiplies every rate at `step` of a schedule of `length` steps."""
         done = step / length
         climb = 0.001 + 0.999 * done / self.warm_up if done < self.warm_up else 1.0
-        fall = {"none": 1.0, "step": 0.1 if done >= 5 / 8 else 1.0, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        fall = {"none": 1.0, "step": 0.1 if done >= self.step_at else 1.0, "cosine": (1 + math.cos(math.pi * done)) / 2}
         return climb * fall[self.decay]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
@@ -11,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from daod import processes
 from daod.detector.boxes import Objects
 from daod.detector.faster_rcnn import FasterRcnn, Pass
 from daod.detector.settings import DetectorSettings
 from daod.training.solver import Solver
-from daod.training.views import Example, Feed, ViewSettings
+from daod.training.views import Example, Feed, ViewSettings, start_pass
 
 
 def seed_torch(*numbers: int) -> None:
@@ -37,7 +39,7 @@ class TechniqueSettings:
 class Stage:
     name: str
     steps: range
-    """Its part of the schedule. A stage that starts after step 0 takes over the optimisers of the one before."""
+    """Its part of the schedule. A stage that starts after step 0 takes over the state of the one before."""
     schedule: int
     """The length of the solver's schedule."""
     solver: Solver
@@ -52,13 +54,25 @@ class Stage:
     def cost(self) -> float:
         return sum(technique.cost for technique in self.techniques)
 
+    def part(self, fraction: float) -> int:
+        """A part of the schedule, in steps: at least one."""
+        return max(round(fraction * self.schedule), 1)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     detector: DetectorSettings
     weights: str
-    """A safetensors file, or the name of a published repository."""
+    """A file, or the name of a published repository."""
     stages: tuple[Stage, ...]
+
+
+@dataclass
+class Roles:
+    """What a technique offers, when it is built, to those that follow it."""
+
+    teacher: FasterRcnn | None = None
+    labeller: Callable[[Step], list[Objects]] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,34 +87,61 @@ class Context:
     cache: Path
     """A folder that belongs to the detector as the stage finds it, for what several stages can share."""
     seed: int
+    batches: int
+    """Per step. The processes share them out, so a step is the same however many there are."""
+    roles: Roles = field(default_factory=Roles)
+
+    def own_batches(self, steps: range) -> list[int]:
+        """The numbers of the batches that this process takes in these steps."""
+        return [number * self.batches + slot for number in steps for slot in processes.share(range(self.batches))]
 
 
 @dataclass
 class Step:
-    """One training step. Images are decoded, and go through the detector, only if a technique asks for them."""
+    """One batch of a step. Images are decoded, and go through the detector, only if a technique asks for them."""
 
     context: Context
-    number: int
+    batch: int
+
+    @property
+    def number(self) -> int:
+        return self.batch // self.context.batches
+
+    def _examples(self, feed: Feed) -> list[Example]:
+        device = self.context.detector.device
+        coming = self.context.own_batches(range(self.number, self.number + (2 if device.type == "cpu" else 8)))
+        return feed.examples(self.batch, [batch for batch in coming if batch > self.batch], device)
 
     @cached_property
     def source_examples(self) -> list[Example]:
-        return self.context.source.examples(self.number, self.context.detector.device)
+        return self._examples(self.context.source)
 
     @cached_property
     def target_examples(self) -> list[Example]:
-        return self.context.target.examples(self.number, self.context.detector.device)
+        return self._examples(self.context.target)
 
     @property
     def truth(self) -> list[Objects]:
         return [example.objects for example in self.source_examples]
 
     @cached_property
+    def pseudo_labels(self) -> list[Objects]:
+        assert self.context.roles.labeller, "the stage has no technique that labels the target"
+        return self.context.roles.labeller(self)
+
+    @cached_property
     def source(self) -> Pass:
-        return Pass(self.context.detector, [example.image for example in self.source_examples])
+        return start_pass(self.context.detector, self.source_examples)
 
     @cached_property
     def target(self) -> Pass:
-        return Pass(self.context.detector, [example.image for example in self.target_examples])
+        return start_pass(self.context.detector, self.target_examples)
+
+    @cached_property
+    def teacher(self) -> Pass:
+        """The teacher's pass over the target images as they are."""
+        assert self.context.roles.teacher, "the stage has no technique that keeps a teacher"
+        return start_pass(self.context.roles.teacher, self.target_examples)
 
 
 class Technique(nn.Module):
@@ -114,8 +155,11 @@ class Technique(nn.Module):
         """For the technique's own parameters."""
         return None
 
+    def begin(self, number: int) -> None:
+        """Runs at the start of each step, in every process."""
+
     def prepare(self, step: Step) -> None:
-        """Runs for every technique before any loss, and may change what the step's passes will see."""
+        """Runs for every technique before any loss of a batch, and may change what its passes will see."""
 
     def losses(self, step: Step) -> dict[str, Tensor]:
         """Weighted terms, which the trainer adds up."""

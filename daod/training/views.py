@@ -11,8 +11,11 @@ import torch
 from torch import Tensor
 
 from daod.data.dataset import Dataset, Kind, Sample
+from daod.data.images import read_image
 from daod.detector.boxes import Objects
-from daod.detector.inputs import load_resized, resized
+from daod.detector.faster_rcnn import FasterRcnn, Pass
+from daod.detector.inputs import as_tensor, resized
+from daod.detector.settings import DetectorSettings
 
 MIN_VISIBLE = 0.4  # a box with less of its area left in a crop is ignored
 
@@ -26,6 +29,8 @@ class ViewSettings:
     long_side: int
     crop: tuple[int, int] | None = None
     """Width and height of a window, around a random source object. A target's lies where the source's does."""
+    max_objects: int | None = None
+    """If given, a view's other objects count as background."""
 
 
 class View(NamedTuple):
@@ -39,28 +44,54 @@ class Example(NamedTuple):
     image: Tensor
     objects: Objects
     uncropped: Tensor  # stays on the CPU
+    proposals: Tensor | None  # those that came with the image
+
+    def to(self, device: torch.device) -> "Example":
+        proposals = None if self.proposals is None else self.proposals.to(device)
+        return Example(self.image.to(device), self.objects.to(device), self.uncropped, proposals)
 
 
-def render(sample: Sample, view: View) -> Example:
+def start_pass(detector: FasterRcnn, examples: Sequence[Example]) -> Pass:
+    given = [example.proposals for example in examples if example.proposals is not None]
+    return Pass(detector, [example.image for example in examples], given=given)
+
+
+def whole_view(index: int, sample: Sample, settings: DetectorSettings) -> View:
+    """What a detector sees of an image at test time."""
+    size = resized(sample.width, sample.height, settings.short_side, settings.long_side)
+    return View(index, False, size, (0, 0, *size))
+
+
+def _in_view(corners: np.ndarray, sample: Sample, view: View) -> tuple[Tensor, np.ndarray]:
+    """The image's boxes in the view's pixels, and the part of each that is left; 0 for less than a pixel."""
     left, top, right, bottom = view.window
-    uncropped = load_resized(sample.path, view.size)
-    image = uncropped[:, top:bottom, left:right]
-    whole = sample.boxes * np.tile(np.divide(view.size, (sample.width, sample.height)), 2) - (left, top, left, top)
+    whole = corners * np.tile(np.divide(view.size, (sample.width, sample.height)), 2) - (left, top, left, top)
     boxes = whole.clip(0, (right - left, bottom - top) * 2)
     if view.flipped:
-        image = image.flip(2)
         boxes[:, [0, 2]] = right - left - boxes[:, [2, 0]]
     sides, whole_sides = boxes[:, 2:] - boxes[:, :2], whole[:, 2:] - whole[:, :2]
-    seen = sides.min(1) >= 1
-    counts = seen & (sample.kinds == Kind.OBJECT) & (sides.prod(1) >= MIN_VISIBLE * whole_sides.prod(1))
-    corners = torch.from_numpy(boxes).float()
-    return Example(
-        image, Objects(corners[counts], torch.from_numpy(sample.labels[counts]), corners[seen & ~counts]), uncropped
-    )
+    return torch.from_numpy(boxes).float(), (sides.min(1) >= 1) * sides.prod(1) / whole_sides.prod(1).clip(1e-9)
+
+
+def render(sample: Sample, view: View, max_objects: int | None = None) -> Example:
+    left, top, right, bottom = view.window
+    uncropped = as_tensor(read_image(sample.path), view.size)
+    image = uncropped[:, top:bottom, left:right]
+    boxes, visible = _in_view(sample.boxes, sample, view)
+    counts = (sample.kinds == Kind.OBJECT) & (visible >= MIN_VISIBLE)
+    ignored = boxes[(visible > 0) & ~counts]
+    if max_objects is not None:
+        counts[np.random.default_rng(view.window).permutation(np.flatnonzero(counts))[max_objects:]] = False
+    proposals = None
+    if sample.proposals is not None:
+        proposals, visible = _in_view(sample.proposals, sample, view)
+        proposals = proposals[visible > 0]
+    objects = Objects(boxes[counts], torch.from_numpy(sample.labels[counts]), ignored)
+    return Example(image.flip(2) if view.flipped else image, objects, uncropped, proposals)
 
 
 class Feed:
-    """An endless, shuffled series of views of one data set. Threads decode the coming steps' images."""
+    """An endless, shuffled series of views of one data set. Threads decode the coming batches' images."""
 
     def __init__(
         self,
@@ -92,17 +123,16 @@ class Feed:
         left, top = corner.clip(0, size - extent).astype(int).tolist()
         return View(index, flipped, size, (left, top, left + int(extent[0]), top + int(extent[1])))
 
-    def views(self, step: int) -> list[View]:
-        return [self.view(step * self.settings.batch + slot) for slot in range(self.settings.batch)]
+    def views(self, batch: int) -> list[View]:
+        return [self.view(batch * self.settings.batch + slot) for slot in range(self.settings.batch)]
 
-    def _submit(self, step: int) -> list[Future[Example]]:
-        return [self.pool.submit(render, self.dataset.samples[view.sample], view) for view in self.views(step)]
+    def _submit(self, batch: int) -> list[Future[Example]]:
+        samples, limit = self.dataset.samples, self.settings.max_objects
+        return [self.pool.submit(render, samples[view.sample], view, limit) for view in self.views(batch)]
 
-    def examples(self, step: int, device: torch.device) -> list[Example]:
-        ahead = range(step, step + (2 if device.type == "cpu" else 8))
-        self._coming = {later: self._coming.get(later) or self._submit(later) for later in ahead}
-        examples = [future.result() for future in self._coming[step]]
-        return [Example(image.to(device), objects.to(device), uncropped) for image, objects, uncropped in examples]
+    def examples(self, batch: int, coming: Sequence[int], device: torch.device) -> list[Example]:
+        self._coming = {number: self._coming.get(number) or self._submit(number) for number in (batch, *coming)}
+        return [future.result().to(device) for future in self._coming[batch]]
 
 
 @functools.lru_cache(maxsize=8)

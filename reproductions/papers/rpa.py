@@ -1,13 +1,31 @@
 """Zhang, Wang and Mao: RPN Prototype Alignment for Domain Adaptive Object Detector. CVPR 2021."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from daod.data import ReadOptions
 from daod.data.official import KITTI_AS_CITYSCAPES, OFFICIAL
 from daod.methods import Rpa
 from daod.techniques.prototypes import Prototypes
-from reproductions.tables import MEAN, Paper, Row, Scenario, Table, per_class
+from daod.techniques.pseudo_labels import PseudoLabels
+from daod.techniques.rpn_self_training import RpnSelfTraining
+from reproductions.tables import (
+    MEAN,
+    RECALL,
+    TRUE_BOXES,
+    Claim,
+    Paper,
+    Row,
+    Scenario,
+    Table,
+    means,
+    per_class,
+    unchanged,
+)
+
+RELEASED = Rpa(released=True, pseudo_labels=PseudoLabels(keep_fraction=0.7, min_score=0.1))
 
 WEATHER = Scenario(
     name="C→F",
@@ -17,7 +35,7 @@ WEATHER = Scenario(
     classes=("bus", "bicycle", "car", "motorcycle", "person", "rider", "train", "truck"),
     reading=ReadOptions(fog="0.02"),
     method=Rpa(),
-    departures=("matched histograms in place of the unreleased CycleGAN images",),
+    released=replace(RELEASED, alignment=Prototypes(margin=0.1, grad_cam="off")),
 )
 SYNTHETIC = Scenario(
     name="S→C",
@@ -26,6 +44,7 @@ SYNTHETIC = Scenario(
     test_split="val",
     classes=("car",),
     method=Rpa(histograms=False, adversarial_weight=0.1),
+    released=replace(RELEASED, histograms=False, adversarial_weight=0.1, alignment=Prototypes(grad_cam="all")),
 )
 CAMERA = Scenario(
     name="C→K",
@@ -35,27 +54,48 @@ CAMERA = Scenario(
     classes=OFFICIAL["kitti"].classes,
     reading=ReadOptions(rename=KITTI_AS_CITYSCAPES),
     method=Rpa(histograms=False, patch_discriminators=True),
+    released=replace(
+        RELEASED,
+        histograms=False,
+        patch_discriminators=True,
+        pseudo_labels=PseudoLabels(keep_fraction=0.5, growth=0.405, min_score=0.1),
+        alignment=Prototypes(rate_factor=1, start=0, grad_cam="soft"),
+    ),
 )
+FINAL = "Ours (Final)"
+
+
+def _baseline(full: Rpa) -> Rpa:
+    return replace(full, alignment=None)
+
+
+def _prototypes(**changes: Any) -> Callable[[Rpa], Rpa]:
+    return lambda full: replace(full, alignment=replace(full.alignment, **changes))  # type: ignore[type-var]
+
+
+def _keeping(fraction: float) -> Callable[[Rpa], Rpa]:
+    return lambda full: replace(full, pseudo_labels=replace(full.pseudo_labels, keep_fraction=fraction, growth=0.0))
 
 
 def _own_rows(source_name: str, source: str, baseline: str, rpa: str, final: Row, oracle: str) -> tuple[Row, ...]:
     return (
         Row(source_name, source, lambda full: replace(full, adapt=False)),
-        Row("Baseline", baseline, lambda full: replace(full, prototypes=None)),
-        Row("Ours (RPA)", rpa, lambda full: replace(full, prototypes=Prototypes(grad_cam=False))),
-        replace(final, change=lambda full: full),
-        Row("Final, fused", "", lambda full: replace(full, prototypes=Prototypes(fused=True))),
+        Row("Baseline", baseline, _baseline),
+        Row("Ours (RPA)", rpa, _prototypes(grad_cam="off")),
+        replace(final, change=unchanged),
+        Row("Final, fused", "", _prototypes(fused=True)),
         Row("Oracle", oracle, lambda full: replace(full, adapt=False), oracle=True),
     )
 
 
-def _claims(source_name: str) -> tuple[tuple[str, str], ...]:
-    rows = ("Ours (Final)", "Ours (RPA)", "Baseline", source_name)
-    return (*itertools.pairwise(rows), ("Ours (Final)", "Baseline"), ("Ours (Final)", source_name))
+def _claims(source_name: str, rival: str) -> tuple[Claim, ...]:
+    ranked = itertools.pairwise((FINAL, "Ours (RPA)", "Baseline", source_name))
+    return (*itertools.starmap(Claim, ranked), *(Claim(FINAL, other) for other in ("Baseline", source_name, rival)))
 
 
 TABLE_1 = Table(
     number=1,
+    title="Normal to foggy",
     columns=per_class(WEATHER),
     rows=(
         Row("DAF", "35.3 27.1 40.5 20.0 25.0 31.0 20.2 22.1 27.6"),
@@ -74,33 +114,40 @@ TABLE_1 = Table(
             "25.0 26.8 30.6 15.5 24.1 29.4 4.6 10.6 20.8",
             "44.0 34.9 49.0 31.0 32.7 44.0 33.8 26.5 37.0",
             "44.8 36.3 50.1 29.9 33.4 44.3 39.1 29.9 38.5",
-            Row("Ours (Final)", "43.6 36.8 50.5 29.7 33.3 45.6 42.0 30.4 39.0"),
+            Row(FINAL, "43.6 36.8 50.5 29.7 33.3 45.6 42.0 30.4 39.0"),
             "47.7 37.1 52.3 35.6 33.8 45.0 46.7 34.6 41.6",
         ),
         Row(
             "HTCN + our proposals",
             "45.5 36.8 49.6 35.7 33.6 43.8 46.0 32.9 40.5",
-            not_run="needs HTCN, another project's detector",
+            not_run="needs HTCN, another project's detector; the proposals for it are exported to proposals/",
         ),
     ),
-    claims=_claims("Source Only"),
+    claims=(*_claims("Source Only", "CoT"), Claim("HTCN + our proposals", "HTCN")),
 )
 TABLE_2 = Table(
     number=2,
-    columns=((SYNTHETIC, MEAN),),
+    title="Synthetic to real",
+    columns=means(SYNTHETIC),
     rows=(
         Row("DAF", "39.0"),
         Row("SWDA", "42.3"),
         Row("SCDA", "43.0"),
         Row("HTCN", "42.5"),
-        Row("C2F", "43.8"),
+        Row("C2F", "43.8", notes={MEAN: "listed as ECCV 2020; the paper's other tables say CVPR 2020"}),
         Row("CoT", "44.5"),
-        *_own_rows("Source-only", "34.6", "42.3", "45.3", Row("Ours (Final)", "45.7"), "60.0"),
+        *_own_rows("Source-only", "34.6", "42.3", "45.3", Row(FINAL, "45.7"), "60.0"),
     ),
-    claims=_claims("Source-only"),
+    claims=(
+        *_claims("Source-only", "CoT"),
+        # Figure 1: missed proposals cost much of what a new domain costs, and the method misses fewer.
+        *(Claim(row, row, TRUE_BOXES, MEAN) for row in ("Source-only", FINAL)),
+        *(Claim(FINAL, row, RECALL) for row in ("Source-only", "Baseline")),
+    ),
 )
 TABLE_3 = Table(
     number=3,
+    title="Across cameras",
     columns=per_class(CAMERA),
     rows=(
         Row("DAF", "40.9 16.1 70.3 23.6 21.2 34.4"),
@@ -111,17 +158,56 @@ TABLE_3 = Table(
             "49.9 17.2 73.7 16.4 13.0 34.0",
             "56.0 27.3 75.1 25.8 23.6 41.6",
             "56.5 27.3 75.0 41.1 21.0 44.2",
-            Row("Ours (Final)", "56.2 30.62 75.1 39.4 23.0 44.8", notes={"rider": "printed with a stray digit"}),
+            Row(
+                FINAL,
+                "56.2 30.62 75.1 39.4 23.0 44.8",
+                notes={"rider": "printed with a stray digit", MEAN: "its classes average 44.9"},
+            ),
             "72.4 86.0 89.2 90.6 89.8 85.6",
         ),
     ),
-    claims=_claims("Source-only"),
+    claims=_claims("Source-only", "C2F"),
+)
+TABLE_4 = Table(
+    number=4,
+    title="How pseudo-labels are made and used",
+    columns=means(WEATHER, SYNTHETIC, CAMERA),
+    rows=(
+        Row("Baseline", "37.0 42.3 41.6", _baseline),
+        Row("hard label", "37.5 42.8 42.8", _prototypes(target_labels="hard")),
+        Row("soft label", "37.8 42.8 42.9", _prototypes(target_labels="soft")),
+        Row("cls loss", "37.3 42.5 41.9", lambda full: replace(full, alignment=RpnSelfTraining(boxes=False))),
+        Row("cls+box loss", "- 39.2 38.5", lambda full: replace(full, alignment=RpnSelfTraining(boxes=True))),
+        Row("Ours", "39.0 45.7 44.8", unchanged, notes={MEAN: "the Final model's numbers, so they include Grad-CAM"}),
+    ),
+    claims=(
+        *(Claim(row, "Baseline") for row in ("hard label", "soft label", "cls loss")),
+        *(Claim("Ours", row) for row in ("hard label", "soft label", "cls loss")),
+        Claim("Baseline", "cls+box loss"),
+    ),
+)
+_BY_FRACTION = {
+    0.3: "37.8 44.7 43.9",
+    0.4: "38.2 45.2 44.0",
+    0.5: "38.7 45.6 44.4",
+    0.6: "39.0 45.7 44.8",
+    0.7: "38.9 45.3 44.7",
+    0.8: "38.5 44.9 44.5",
+}
+TABLE_5 = Table(
+    number=5,
+    title="The part of the detections that is kept",
+    columns=means(WEATHER, SYNTHETIC, CAMERA),
+    rows=tuple(Row(f"ρ = {ρ}", published, _keeping(ρ)) for ρ, published in _BY_FRACTION.items()),
+    claims=tuple(Claim("ρ = 0.6", f"ρ = {ρ}", within=1.5) for ρ in _BY_FRACTION if ρ != 0.6),
 )
 PAPER = Paper(
     name="rpa",
     title="RPA",
     eleven_point=True,
-    soft_nms=False,
-    departures=("torchvision's VGG16 weights in place of Caffe's",),
-    tables=(TABLE_1, TABLE_2, TABLE_3),
+    variants=("hard", "true_boxes"),
+    tables=(TABLE_1, TABLE_2, TABLE_3, TABLE_4, TABLE_5),
+    pictured=("Source Only", "Source-only", "Baseline", FINAL),
+    pictured_scenario=SYNTHETIC.name,
+    exported=(1, FINAL),
 )

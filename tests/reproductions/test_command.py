@@ -1,22 +1,41 @@
+import csv
 import dataclasses
 import json
+import os
+import re
 import shutil
+import signal
+import time
+from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+from PIL import Image
 
+import daod
+from benchmarks.step_cases import random_vgg, saved
+from daod.data import open_dataset
 from daod.data.official import OFFICIAL
+from daod.detector.faster_rcnn import Pass
 from daod.errors import DaodError
 from daod.methods import rpa
+from daod.techniques import prototypes
 from daod.training.loop import Trainer
 from daod.training.runs import Run
-from reproductions import verdicts
+from reproductions import tasks, verdicts
 from reproductions.cli import main
+from reproductions.report import text
+from reproductions.report.sheets import Section, Sheet
 from tests import trees
 
 OWN_ROWS = {
     "rpa": ["Source Only", "Baseline", "Ours (RPA)", "Ours (Final)", "Final, fused", "Oracle"],
     "dapro": ["Source only", "Baseline", "DA-Pro"],
 }
+SPREAD = torch.tensor(
+    [[x, y, x + side, y + side] for x in range(0, 80, 10) for y in (5, 25) for side in (14, 22)]
+).float()
 each_paper = pytest.mark.parametrize("paper", OWN_ROWS)
 
 
@@ -38,7 +57,8 @@ def stand_in(shapes):
 
 
 def means(results, scenario="C→F"):
-    return {cell["row"]: cell for cell in results["cells"] if cell["column"] == "mAP" and cell["scenario"] == scenario}
+    cells = reversed(results["cells"])  # so that a row's first table counts
+    return dict(reversed({c["row"]: c for c in cells if (c["column"], c["scenario"]) == ("mAP", scenario)}.items()))
 
 
 @each_paper
@@ -66,18 +86,112 @@ def test_a_stand_in_is_measured_once_and_never_comparable(paper, reproduce, stan
     assert list(measured) == OWN_ROWS[paper]
     assert all(cell["status"] == "not comparable" and "other data" in cell["reason"] for cell in measured.values())
     assert len({(tmp_path / "out" / cell["models"][0]).read_bytes() for cell in measured.values()}) == len(measured)
-    assert {claim["verdict"] for claim in results["claims"] if claim["scenario"] == "C→F"} <= {
-        "holds",
-        "fails",
-        "inconclusive",
-    }
+    assert results["claims"][0]["verdict"] in ("holds", "fails", "inconclusive")
+    assert {claim["verdict"] for claim in results["claims"] if claim["claim"].endswith((" AT", " CoT"))} == {"not run"}
     assert "Published" in printed
 
     monkeypatch.setattr(Run, "train", None)
     assert reproduce(paper, *stand_in)[2]["cells"] == results["cells"]
-    reproduce(paper, "--plan")
+    assert "0 of" in (plan := reproduce(paper, "--plan", *stand_in)[1]).split("\n\n")[-1]
+    assert "to do" not in plan
+    assert " done " not in reproduce(paper, "--plan", *stand_in, "--steps", 9)[1]
     (kept,) = (tmp_path / "out").glob("results-*.json")
     assert json.loads(kept.read_text())["cells"] == results["cells"]
+
+
+def test_a_seeded_run_learns_and_has_not_fallen(reproduce, tmp_path):
+    """`learning.json` is this run's own results. The tolerance covers other processors' rounding."""
+    arguments = (
+        "--rows",
+        "Oracle",
+        "--steps",
+        500,
+        "--weights",
+        saved(random_vgg(8), tmp_path / "wider"),
+        "--tolerance",
+        15,
+    )
+    status, _, results = reproduce("rpa", *arguments, "--against", Path(__file__).with_name("learning.json"))
+    assert status == 0
+    means(results)["Oracle"]["measured"] += 16
+    (tmp_path / "better.json").write_text(json.dumps(results))
+    status, printed, _ = reproduce("rpa", *arguments, "--against", tmp_path / "better.json")
+    assert (status, "Oracle, mAP: has fallen" in printed) == (1, True)
+
+
+def test_jobs_run_side_by_side_and_go_on_after_pre_emption(reproduce, stand_in, monkeypatch, tmp_path):
+    real, stopped = tasks._executor, []
+
+    def executor(*args):
+        """The first job is stopped as a scheduler would stop it, once it has begun to train."""
+        made = real(*args)
+        submit = made.submit
+
+        def submit_and_stop(task):
+            job = submit(task)
+            while not stopped and not list((tmp_path / "out").glob("stages/*/events.*")):
+                time.sleep(0.01)
+            if not stopped:
+                stopped.append(os.kill(int(job.job_id), signal.SIGUSR2))
+            return job
+
+        made.submit = submit_and_stop
+        return made
+
+    monkeypatch.setattr(tasks, "_executor", executor)
+    arguments = *stand_in, "--steps", 40, "--rows", "Source Only", "Oracle"
+    status, _, results = reproduce("rpa", *arguments, "--jobs", 2)
+    assert status == 0
+    assert any("requeu" in log.read_text().lower() for log in (tmp_path / "out/jobs").glob("*.out"))
+    assert [name for name, cell in means(results).items() if cell["measured"] is not None] == ["Source Only", "Oracle"]
+
+
+def test_translated_images_and_the_released_settings(reproduce, stand_in, shapes, tmp_path):
+    for path in (shapes["source"] / "images").iterdir():
+        (tmp_path / "translated").mkdir(exist_ok=True)
+        Image.open(path).convert("L").resize((64, 64)).save(tmp_path / f"translated/{path.stem}_fake_B.jpg")
+    arguments = *stand_in, "--rows", "Source Only", "Ours (Final)"
+    usual, translated, released = (
+        means(reproduce("rpa", *arguments, *more)[2])
+        for more in ([], ["--translated", tmp_path / "translated"], ["--preset", "released-code"])
+    )
+    assert usual["Source Only"]["models"] == translated["Source Only"]["models"]
+    assert len({cells["Ours (Final)"]["models"][0] for cells in (usual, translated, released)}) == 3
+    assert ["histograms" in str(cells["Ours (Final)"]["departures"]) for cells in (usual, translated)] == [True, False]
+    assert "margin=0.1" in released["Ours (Final)"]["settings"]
+    (tmp_path / "translated/003_fake_B.jpg").unlink()
+    assert "has no single translation of" in reproduce("rpa", *arguments, "--translated", tmp_path / "translated")[1]
+
+
+def test_external_proposals_replace_the_rpns(reproduce, stand_in, shapes, tmp_path):
+    samples = [sample for path in shapes.values() for sample in open_dataset(path).samples]
+    np.savez(file := tmp_path / "true.npz", **{"/".join(s.path.parts[-3:]): s.boxes for s in samples})
+    status, _, results = reproduce(
+        "dapro", *stand_in, "--proposals", file, "--preset", "released-code", "--rows", "DA-Pro"
+    )
+    assert (status, means(results)["DA-Pro"]["proposal_recall"]) == (0, 100)
+    np.savez(file, **{"001.png": np.array([{}])})
+    assert "true.npz: is not a readable .npz" in reproduce("dapro", *stand_in, "--proposals", file)[1]
+
+
+def test_names_stay_text_in_every_format(reproduce, stand_in, shapes, tmp_path):
+    name = "<b>=a|b_$x$ & [c]</b>"
+    test = shutil.copytree(shapes["test"], tmp_path / "test")
+    (test / "images/001.png").rename(test / "images/<i>.png")
+    (test / "annotations.json").write_text((test / "annotations.json").read_text().replace("001.png", "<i>.png"))
+    renames = [f"{old}={name}" for old in ("circle", "square", "triangle")]
+    _, _, results = reproduce("rpa", *stand_in, "--test", test, "--rows", "Ours (Final)", "--rename", *renames)
+    page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    assert ("<i>" in page, "&lt;i&gt;.png" in page, "not a reproduction" in page) == (False, True, True)
+    assert all(title in page for title in ("t-SNE", "Grad-CAM and foreground attention", "Detections that score"))
+    assert set(re.findall(r'(?:src|href)="(\w+):', page)) == {"data"}
+
+    parts = [Section((1, ""), name, [Sheet([name, "λ"], [[name, 1.26], ["007", None]])], [name])]
+    assert text.markdown(parts).count(r"\<b\>=a\|b\_\$x\$ \& \[c\]\</b\>") == 4
+    assert text.latex(parts).count(r"\ensuremath{<}b\ensuremath{>}=a\textbar{}b\_\$x\$ \& {[}c{]}") == 4
+    assert text.latex(parts).isascii()
+    _, row = csv.reader(text.comma_separated([results["cells"][0] | {"row": '=1,"2"', "measured": -1}]).splitlines())
+    assert row[2:6] == ['\'=1,"2"', "bus", "35.3", "-1"]
 
 
 def test_without_data_it_runs_a_demo_and_says_so(reproduce):
@@ -103,15 +217,35 @@ def test_a_failed_row_and_a_missing_oracle_lose_no_other(reproduce, stand_in, sh
     assert len(cells["Ours (Final)"]["seeds"]) == 2
 
 
-@pytest.mark.parametrize(("paper", "scenarios"), [("dapro", 6), ("rpa", 3)])
-def test_every_scenario_runs_from_the_publishers_layouts(paper, scenarios, reproduce, tmp_path):
+@pytest.mark.parametrize(("paper", "tables", "scenarios"), [("dapro", 8, 6), ("rpa", 5, 3)])
+def test_every_row_of_every_table_runs_from_the_publishers_layouts(
+    paper, tables, scenarios, reproduce, tmp_path, monkeypatch
+):
+    """An untrained RPN finds nothing, so any overlap counts as foreground here; else the rows would have nothing to differ in."""
+    monkeypatch.setattr(prototypes, "HIGH_IOU", prototypes.LOW_IOU)
+    monkeypatch.setattr(Pass, "propose", lambda seen, training: [SPREAD * seen.sizes[0][0] / 50 for _ in seen.images])
     root = trees.official(tmp_path / "data")
-    status, printed, results = reproduce(paper, "--data-root", root, "--tables", "all", "--scale", "demo", "--steps", 2)
+    status, printed, results = reproduce(
+        paper, "--data-root", root, "--tables", "all", "--scale", "demo", "--steps", 7 if paper == "dapro" else 3
+    )
     assert status == 0
-    assert len({cell["scenario"] for cell in results["cells"] if cell["measured"] is not None}) == scenarios
+    cells = [cell for cell in results["cells"] if cell["column"] == "mAP" and cell["status"] != "quoted"]
+    assert [cell["row"] for cell in cells if cell["measured"] is None] == ["HTCN + our proposals"] * (paper == "rpa")
+    assert (len({cell["table"] for cell in cells}), len({cell["scenario"] for cell in cells})) == (tables, scenarios)
     assert results["settings"]["data"]["C→F"]["test"]["fog"] == ("0.02" if paper == "rpa" else "all")
     assert "Cityscapes (train) has 2 images in place of 2,975" in means(results)["Baseline"]["reason"]
     assert "cityscapes-dataset.com" in printed
+    assert all("repeats" in cell["reason"] for cell in cells if cell["table"] == 7)
+
+    models = {}
+    for cell in filter(lambda cell: cell["measured"] is not None and cell["scenario"] == "C→F", cells):
+        tensors = daod.load(tmp_path / "out" / cell["models"][0]).detector.state_dict().values()
+        models.setdefault(hash(b"".join(tensor.numpy().tobytes() for tensor in tensors)), set()).add(cell["models"][0])
+    assert len(models) == {"dapro": 30, "rpa": 15}[paper]
+    assert all(len(paths) == 1 for paths in models.values())
+    if paper == "rpa":
+        with np.load(tmp_path / "out/proposals/foggy-cityscapes.npz") as proposals:
+            assert [proposals[name].shape for name in proposals] == [SPREAD.shape] * 2
 
 
 def test_only_the_papers_own_data_and_schedule_get_a_verdict(reproduce, tmp_path, monkeypatch):
@@ -125,6 +259,9 @@ def test_only_the_papers_own_data_and_schedule_get_a_verdict(reproduce, tmp_path
     _, printed, results = reproduce("rpa", *arguments)
     assert means(results, "S→C")["Oracle"]["status"] == "below"
     assert means(results, "S→C")["Oracle"]["departures"]
+    assert {claim["verdict"] for claim in results["claims"] if claim["claim"].endswith(" CoT")} == {"fails"}
+    status, printed, _ = reproduce("rpa", *arguments, "--check")
+    assert (status, "is below the published 60.0" in printed) == (1, True)
     assert "missing" in means(results, "C→K")["Oracle"]["reason"]
     assert "has no KITTI" in printed
     assert means(reproduce("rpa", *arguments, "--steps", 3)[2], "S→C")["Oracle"]["status"] == "not comparable"
@@ -138,6 +275,9 @@ def test_only_the_papers_own_data_and_schedule_get_a_verdict(reproduce, tmp_path
         (["--data-root", "absent"], "absent: no such file or folder"),
         (["--data-root", "."], "has no Cityscapes"),
         (["--tables", "9"], "not 9"),
+        (["--rows", "Ours"], "not 'Ours'"),
+        (["--against", "absent.json"], "absent.json: "),
+        (["--slurm-partition", "gpu"], "needs at least 1"),
     ],
 )
 def test_bad_options_stop_the_run(args, cause, reproduce, tmp_path, monkeypatch):

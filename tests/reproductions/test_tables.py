@@ -1,3 +1,4 @@
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from daod.scoring import Matches, Results
 from reproductions.measuring import Measurement
 from reproductions.papers import PAPERS
 from reproductions.tables import MEAN
-from reproductions.verdicts import gain_interval, status
+from reproductions.verdicts import gain_interval, status, verdict
 
 TABLES = {f"{name} {table.number}": table for name, paper in PAPERS.items() for table in paper.tables}
 
@@ -19,10 +20,11 @@ def test_each_rows_classes_average_to_its_mean_unless_a_note_says_otherwise(name
     table = TABLES[name]
     count = [column for _, column in table.columns].index(MEAN)
     for row in filter(lambda row: row.published, table.rows):
-        *classes, mean = table.published(row)[: count + 1]
+        *classes, mean = [*table.published(row).values()][: count + 1]
         if MEAN in row.notes:
             assert f"{np.mean(classes):.1f}" in row.notes[MEAN]
-        assert (abs(np.mean(classes) - mean) > 0.08) == (MEAN in row.notes), row.name
+        else:
+            assert np.mean(classes) == pytest.approx(mean, abs=0.08), row.name
 
 
 @pytest.mark.parametrize("name", TABLES)
@@ -30,8 +32,36 @@ def test_rows_differ_and_claims_agree_with_the_published_numbers(name):
     table = TABLES[name]
     own = [(row.change(table.scenarios[0].method).stages(), row.oracle) for row in table.rows if row.change]
     assert len(set(own)) == len(own)
-    published = {row.name: table.published(row)[-1] for row in table.rows}
-    assert all(published[better] > published[worse] for better, worse in table.claims)
+    for claim, scenario in itertools.product(table.claims, table.scenarios):
+        first, second = (
+            table.published(table.row(row)).get((scenario.name, claim.column)) for row in (claim.row, claim.other)
+        )
+        if first and second and claim.scenario in (None, scenario.name):
+            assert first > second if claim.within is None else abs(first - second) <= claim.within, claim
+
+
+def test_there_are_thirteen_tables_and_rows_that_are_one_model_have_one_number():
+    """Table 2's two rows with a note, and Table 7's copied one, aside."""
+    assert len(TABLES) == 13
+    values = {}
+    for table in TABLES.values():
+        for row, scenario in itertools.product(table.rows, table.scenarios):
+            if (
+                row.change
+                and (value := table.published(row)[scenario.name, MEAN])
+                and "best" not in row.notes.get(MEAN, "")
+            ):
+                values.setdefault((scenario, row.change(scenario.method), row.oracle), set()).add(value)
+    assert {len(found) for found in values.values()} == {1}
+
+
+def test_verdicts():
+    assert [verdict(*interval, None) for interval in ((0.1, 2), (-1, 1), (-2, -0.1))] == [
+        "holds",
+        "inconclusive",
+        "fails",
+    ]
+    assert [verdict(*interval, 1) for interval in ((-1, 1), (0, 2), (-3, -2))] == ["holds", "inconclusive", "fails"]
 
 
 def test_the_paper_scale_has_the_papers_schedules_and_steps_shrink_them():
@@ -67,17 +97,8 @@ def test_a_scenes_images_are_resampled_together():
             [Sample(i, Path(), 9, 9, box, np.zeros(1, int), np.zeros(1, int), scene=s) for i, s in enumerate(scenes)],
             ("car",),
         )
-        runs = [
-            [
-                Measurement(
-                    Matches(test, Results(np.arange(n), box.repeat(n, 0), np.zeros(n, int), np.ones(n))),
-                    None,
-                    0,
-                    Path(),
-                )
-            ]
-            for n in (4, 1)
-        ]
+        found = (Results(np.arange(n), box.repeat(n, 0), np.zeros(n, int), np.ones(n)) for n in (4, 1))
+        runs = [([Measurement({"hard": Matches(test, results)}, np.ones(4), Path())], MEAN) for results in found]
         return gain_interval(*runs, test, eleven_point=False)
 
     assert interval("abbb") == (75, 0, 100)

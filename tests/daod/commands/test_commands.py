@@ -2,18 +2,21 @@ import json
 import shutil
 import subprocess
 import sys
+from typing import get_args
 
 import pytest
 from filelock import FileLock
 from PIL import Image
 
+from daod.adaptation import MethodName
 from daod.cli import main
 from tests import trees
 
 
 @pytest.fixture
 def train(command, shapes, weights, tmp_path):
-    def run(method="rpa", **changes):
+    def run(method="teacher", **changes):
+        network = "dapro" if method.endswith("dapro") else "rpa" if method.startswith("rpa") else "teacher"
         options = {
             "source": shapes["source"],
             "target": shapes["target"],
@@ -21,17 +24,18 @@ def train(command, shapes, weights, tmp_path):
             "scale": "demo",
             "steps": 4,
         }
-        options |= {"method": method, "weights": weights.get(method, weights["rpa"]), "device": "cpu"} | changes
+        options |= {"method": method, "weights": weights[network], "device": "cpu"} | changes
         return command(main, "train", *(part for name, value in options.items() for part in (f"--{name}", value)))
 
     return run
 
 
-@pytest.mark.parametrize("method", ["source-only", "rpa", "dapro"])
+@pytest.mark.parametrize("method", get_args(MethodName))
 def test_train_then_evaluate_then_score(method, train, command, shapes, tmp_path):
     status, printed, _ = train(method, test=shapes["test"])
     assert status == 0
     assert "AP50, all-point VOC" in printed
+    assert (tmp_path / "out/comparison.html").exists() != method.endswith("source-only")
     shutil.rmtree(tmp_path / "out/stages")
     file = tmp_path / "detections.json"
     evaluated = json.loads(
@@ -44,7 +48,7 @@ def test_train_then_evaluate_then_score(method, train, command, shapes, tmp_path
         assert scored[name] == pytest.approx(evaluated[name])
 
 
-@pytest.mark.parametrize("method", ["rpa", "dapro"])
+@pytest.mark.parametrize("method", ["rpa", "dapro", "teacher"])
 def test_without_the_targets_labels_the_weights_are_bit_identical(method, train, shapes, tmp_path):
     bare = shutil.copytree(shapes["target"], tmp_path / "bare", ignore=shutil.ignore_patterns("*.json"))
     assert train(method, out=tmp_path / "a")[0] == train(method, out=tmp_path / "b", target=bare)[0] == 0
@@ -65,6 +69,8 @@ def test_without_the_targets_labels_the_weights_are_bit_identical(method, train,
         (lambda tmp: {"weights": trees.write(tmp / "w.safetensors", "text")}, "w.safetensors: is not a whole"),
         (lambda tmp: {"out": trees.write(tmp / "file", "text")}, "file: cannot be used as the output folder"),
         (lambda tmp: {"steps": 0}, "--steps must be at least 1"),
+        (lambda tmp: {"seed": -1}, "--seed must not be negative"),
+        (lambda tmp: {"batches": 0}, "--batches must be a positive multiple"),
         (lambda tmp: {"device": "abacus"}, "--device abacus"),
     ],
 )

@@ -44,8 +44,9 @@ def test_eq_2_rpn_terms_worked_example():
             train_proposals=(9, 9),
             test_proposals=(9, 9),
         ),
+        (16,),
     )
-    anchors = rpn.anchors(torch.zeros(1, 4, 1, 3))
+    anchors = rpn.anchors([torch.zeros(1, 4, 1, 3)])
     assert anchors.tolist() == [[0, 0, 16, 16], [16, 0, 32, 16], [32, 0, 48, 16]]
     output = RpnOutput(None, torch.tensor([[math.log(3), 0, 9]]), torch.zeros(1, 3, 4), anchors)
     losses = rpn.losses(output, [(16, 40)], [objects_of((2, 0, 18, 16))])
@@ -66,7 +67,7 @@ def test_eq_2_head_terms_worked_example(make_run):
     assert losses["box"].item() == pytest.approx((10 * 4 / 20 - 0.5) / 3)  # the true box is the third region
 
 
-@pytest.mark.parametrize("name", ["rpa", "dapro"])
+@pytest.mark.parametrize("name", ["rpa", "dapro", "teacher"])
 def test_d1_a_batch_without_boxes(name, make_run):
     detector = make_run(name).start()
     losses = detector.losses(
@@ -76,7 +77,8 @@ def test_d1_a_batch_without_boxes(name, make_run):
     assert losses["box"] == losses["rpn_box"] == 0
     assert losses["class"].isfinite()
     assert losses["rpn_class"] > 0
-    assert all(parameter.grad.isfinite().all() for parameter in detector.parameters())
+    assert all(p.grad.isfinite().all() for p in detector.parameters() if p.grad is not None)
+    assert detector.rpn.conv.weight.grad.any()
 
 
 def test_suppression():

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 import torchvision
 
 from daod.detector.conv import Conv
+from daod.detector.pretrained import pretrained_text_encoder
 from daod.detector.text import PromptTree
-from daod.detector.weights import pretrained_text_encoder
 from daod.errors import DaodError
 from tests.kernel_checks import assert_near, wide
 
@@ -35,6 +35,12 @@ def test_winograd_matches_the_direct_form_in_float64(shape, frozen_norm):
 
 
 @torch.no_grad()
+def test_winograd_in_bands_matches_the_direct_form():
+    conv, x = Conv(64, 5, 3).eval(), torch.randn(2, 64, 61, 150)
+    assert_near(conv(x), F.conv2d(wide(x), wide(conv.weight), wide(conv.bias), padding=1), 1e-5)
+
+
+@torch.no_grad()
 def test_kept_filters_follow_new_weights():
     conv, x = Conv(128, 4, 3).eval(), torch.randn(1, 128, 8, 8)
     before = conv(x)
@@ -48,14 +54,31 @@ def test_vgg_matches_its_weights_own_network(make_run, tiny_vgg):
     assert_near(maps["relu3_2"], wide(tiny_vgg.features[:14](x)), 1e-5)
     pooled = torchvision.ops.roi_align(tiny_vgg.features[:30](x), BOXES, 7, 1 / 16)  # Eq. 4
     wanted = tiny_vgg.pre_logits.fc2(tiny_vgg.pre_logits.fc1(pooled).relu()).relu().flatten(1)
-    assert_near(detector.head.embed(maps["top"], BOXES, "auto"), wide(wanted), 1e-5)
+    assert_near(detector.head.embed([maps["top"]], BOXES, "auto"), wide(wanted), 1e-5)
+
+
+@torch.no_grad()
+def test_the_pyramid_matches_timm_and_torchvision(make_run, tiny_convnext):
+    detector, x = make_run("teacher").start(), torch.randn(2, 3, 512, 576)
+    ours, stages = detector.backbone, tiny_convnext.forward_intermediates(x, [1, 2, 3], intermediates_only=True)
+    pyramid = torchvision.ops.FeaturePyramidNetwork([1] * 3, 32)
+    pyramid.inner_blocks, pyramid.layer_blocks = ours.lateral, ours.smooth
+    wanted, found = pyramid(dict(zip(ours.levels, stages, strict=True))), ours(x)
+    for name in ours.levels:
+        assert_near(found[name], wide(wanted[name]), 1e-5)
+
+    boxes = [torch.tensor([[0.0, 9, 500, 500], [9, 9, 60, 40]]), torch.tensor([[50.0, 20, 300, 260]])]
+    pooled = detector.head.pool(list(wanted.values()), boxes, "auto")
+    for row, (image, box, stride) in enumerate([(0, boxes[0][:1], 32), (0, boxes[0][1:], 8), (1, boxes[1], 16)]):
+        alone = torchvision.ops.roi_align(wanted[f"stride{stride}"][image, None], [box], 7, 1 / stride, aligned=True)
+        assert_near(pooled[row], wide(alone[0]), 1e-5)
 
 
 def test_clip_matches_open_clip_and_eq_1(make_run, tiny_clip):
     detector, x, visual = make_run("dapro").start(), torch.randn(1, 3, 80, 96), tiny_clip.visual
     top = visual.layer3(visual.layer2(visual.layer1(visual.stem(x))))
     wanted = visual.attnpool(visual.layer4(torchvision.ops.roi_align(top, BOXES, 14, 1 / 16, aligned=True)))
-    found = detector.head.embed(detector.backbone(x)["top"], BOXES, "auto")
+    found = detector.head.embed([detector.backbone(x)["top"]], BOXES, "auto")
     assert_near(found, wide(wanted), 1e-5)
 
     texts = ["square", *(fill("square") for fill in open_clip.OPENAI_IMAGENET_TEMPLATES)]

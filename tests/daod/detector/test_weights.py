@@ -6,29 +6,59 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import daod
 from daod import tensor_files
+from daod.detector import pretrained
 from daod.detector import weights as weight_files
 from daod.detector.faster_rcnn import Pass
 from daod.detector.settings import VGG16_WEIGHTS
 from daod.errors import DaodError
 
-each_method = pytest.mark.parametrize("name", ["rpa", "dapro"])
+each_method = pytest.mark.parametrize("name", ["rpa", "dapro", "teacher"])
 
 
 def same_weights(a, b):
     return all(torch.equal(*pair) for pair in zip(a.state_dict().values(), b.state_dict().values(), strict=True))
 
 
+def started(settings, path):
+    torch.manual_seed(0)
+    return pretrained.pretrained_detector(settings, path, "auto")
+
+
+def test_a_regionclip_checkpoint_loads_and_runs_no_code(make_run, tiny_clip, weights, tmp_path):
+    tensors = {
+        name.replace("visual.", "backbone.") if name.startswith("visual.") else f"lang_encoder.{name}": tensor
+        for name, tensor in tiny_clip.state_dict().items()
+        if "num_batches" not in name
+    }
+    tensors["teacher_backbone.conv1.weight"] = tensors["offline_backbone.conv1.weight"] = torch.zeros(1)
+    torch.save({"model": tensors, "iteration": 9}, path := tmp_path / "regionclip.pth")
+    settings, usual = make_run("dapro").recipe.detector, Path(weights["dapro"])
+    assert pretrained.sizes_of(str(path)) == {"width": 4}
+    assert same_weights(started(settings, path), started(settings, usual))
+    assert same_weights(*(pretrained.pretrained_text_encoder(4, file) for file in (path, usual)))
+
+    class Touches:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "touched",)
+
+    torch.save({"model": tensors, "trainer": Touches()}, path)
+    with pytest.raises(DaodError, match=r"regionclip\.pth: is not a RegionCLIP checkpoint"):
+        started(settings, path)
+    assert not (tmp_path / "touched").exists()
+
+
 @each_method
 def test_t1_a_module_prefix_loads_and_a_missing_stage_is_refused(name, make_run, weights, tmp_path):
     settings, tensors, path = make_run(name).recipe.detector, load_file(weights[name]), tmp_path / "changed.safetensors"
     save_file({f"module.{key}": tensor for key, tensor in tensors.items()}, path)
-    first, second = (weight_files.pretrained_detector(settings, file, "auto") for file in (path, Path(weights[name])))
-    assert same_weights(first.backbone, second.backbone)
-    gone = "features.17" if name == "rpa" else "layer2.0"
+    first, second = (started(settings, file) for file in (path, Path(weights[name])))
+    assert same_weights(first, second)
+    gone = {"rpa": "features.17", "dapro": "layer2.0", "teacher": "stages.3"}[name]
     save_file({key: tensor for key, tensor in tensors.items() if gone not in key}, path)
     with pytest.raises(DaodError, match=rf"changed\.safetensors: .* lacks backbone\.{gone}"):
-        weight_files.pretrained_detector(settings, path, "auto")
+        pretrained.pretrained_detector(settings, path, "auto")
 
 
 def test_weights_that_cannot_be_downloaded(monkeypatch):
@@ -38,7 +68,7 @@ def test_weights_that_cannot_be_downloaded(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *args: None)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
     with pytest.raises(DaodError, match=r"timm/vgg16\.tv_in1k cannot be downloaded .* no route\n.*--weights"):
-        weight_files.locate(VGG16_WEIGHTS)
+        pretrained.locate(VGG16_WEIGHTS)
 
 
 @each_method
@@ -46,9 +76,9 @@ def test_weights_that_cannot_be_downloaded(monkeypatch):
 def test_t3_a_model_file_alone_gives_the_same_detections(name, make_run, tmp_path):
     detector, image = make_run(name).start().eval(), 255 * torch.rand(3, 64, 96)
     weight_files.save_model(detector, tmp_path / "model.safetensors")
-    loaded = weight_files.load_model(tmp_path / "model.safetensors")
+    loaded = daod.load(tmp_path, device="cpu").detector
     assert loaded.settings == detector.settings
-    before, after = (one.detect(Pass(one, [image]))[0] for one in (detector, loaded))
+    before, after = (Pass(one, [image]).detections()[0] for one in (detector, loaded))
     assert len(before.scores)
     assert all(map(torch.equal, before, after))
 
@@ -65,4 +95,4 @@ def test_files_that_are_no_model_are_refused(tmp_path, weights):
     }
     for name, cause in (causes | {weights["rpa"]: "not a daod model"}).items():
         with pytest.raises(DaodError, match=f"{name}: .*{cause}"):
-            weight_files.load_model(tmp_path / name)
+            daod.load(tmp_path / name)

@@ -3,8 +3,9 @@ import copy
 import pytest
 import torch
 
+from daod.techniques.adversarial import Discriminator
 from daod.techniques.style import adain, histogram_table, statistics
-from daod.training.stage import Step, seed_torch
+from daod.training.stage import Step
 from tests.kernel_checks import assert_near, wide
 
 
@@ -25,21 +26,26 @@ def test_histograms_worked_example():
 
 
 def test_the_source_takes_the_targets_look_and_the_target_stays(last_stage):
-    trainer = last_stage("rpa", prototypes=None)
+    trainer = last_stage("rpa", alignment=None)
     step, plain = Step(trainer.context, 0), Step(trainer.context, 0)
     for technique in trainer.techniques.values():
+        technique.begin(0)
         technique.prepare(step)
     assert step.source.images[0].float().mean() == pytest.approx(step.target.images[0].float().mean(), abs=1)
     assert_near(step.source.maps["pool2"].mean((2, 3)), wide(step.target.maps["pool2"].mean((2, 3))), 1e-4)
-    assert torch.equal(step.target.top, plain.target.top)
+    assert torch.equal(step.target.levels[0], plain.target.levels[0])
 
 
 @pytest.mark.parametrize(
     ("name", "changes"),
-    [("rpa", {"prototypes": None}), ("rpa", {"patch_discriminators": True}), ("dapro", {"prompts": None})],
+    [
+        ("rpa", {"alignment": None, "adversarial_weight": 0.03}),
+        ("rpa", {"patch_discriminators": True, "adversarial_weight": 0.03}),
+        ("dapro", {"prompts": None, "discriminator": Discriminator("top", "normalised pixel", 0.03)}),
+    ],
 )
 def test_eq_1_and_3_in_float64_with_the_backbones_gradient_reversed(name, changes, last_stage):
-    trainer = last_stage(name, adversarial_weight=0.03, **changes)
+    trainer = last_stage(name, **changes)
     technique, step = trainer.techniques["Adversarial"], Step(trainer.context, 3)
     technique.eval()  # no dropout
     found, wanted, maps, networks = (
@@ -53,7 +59,9 @@ def test_eq_1_and_3_in_float64_with_the_backbones_gradient_reversed(name, change
         source, target = (networks[one.map](features.double()).sigmoid() for features in maps[-2:])
         squared = source.square().mean() + (1 - target).square().mean()
         wanted += (
-            0.03 * one.weight * (squared if "pixel" in one.design else -(1 - source).log().mean() - target.log().mean())
+            technique.settings.weight
+            * one.weight
+            * (squared if "pixel" in one.design else -(1 - source).log().mean() - target.log().mean())
         )
     assert_near(found, wanted, 1e-5)
     ours = torch.autograd.grad(found, [maps[-1], next(technique.parameters())])
@@ -65,8 +73,9 @@ def test_eq_1_and_3_in_float64_with_the_backbones_gradient_reversed(name, change
 def test_eq_7_the_objective_is_the_sum_of_its_weighted_terms(last_stage):
     trainer = last_stage("rpa")
     number = trainer.context.stage.steps.start
-    seed_torch(0)
-    losses = trainer.losses(number)
+    for technique in trainer.techniques.values():
+        technique.begin(number)
+    losses = trainer(number)
     assert {name.partition("_")[0] for name in losses} == {"rpn", "class", "box", "adversarial", "alignment"}
     trainer.step(number)
-    assert trainer.mean_loss == pytest.approx(sum(losses.values()).item())
+    assert trainer.monitor.history[0].item() == pytest.approx(sum(losses.values()).item())

@@ -6,10 +6,13 @@ import open_clip
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 
 from benchmarks import plain_operators
 from daod.techniques import prompts
-from daod.techniques.prompts import PromptEnsemble, Prompts
+from daod.techniques.averaging import MovingAverage
+from daod.techniques.fixed_prompt import FixedPrompt
+from daod.techniques.prompts import Prompts
 from daod.techniques.region_store import RegionStore
 from daod_kernels import PromptTerms
 from tests.kernel_checks import assert_near, wide
@@ -46,7 +49,7 @@ def test_eq_2_to_5_match_whole_prompts_in_float64(shared, own, domains, last_sta
 def test_eq_10_to_13_with_lambda(last_stage, monkeypatch):
     trainer, calls, real = last_stage("dapro", prompts=Prompts(target_weight=5, threshold=0.3)), [], prompts.prompt_loss
     monkeypatch.setattr(prompts, "prompt_loss", lambda *args, **kwargs: calls.append(args) or real(*args, **kwargs))
-    found = trainer.losses(0)["prompts"]
+    found = trainer(0)["prompts"]
     features, text, labels, teacher = map(wide, calls[0])
     terms = PromptTerms(
         *(term() for term in plain_operators.prompt_terms(features, text, labels, teacher, threshold=0.3))
@@ -61,39 +64,41 @@ def test_eq_10_to_13_with_lambda(last_stage, monkeypatch):
 
 
 def test_eq_14_is_the_plain_mean_for_100_steps_and_then_decays():
-    ensemble = PromptEnsemble(torch.tensor([7.0]))
+    rule, average = MovingAverage(prompts.MAX_DECAY, warm_up=True), torch.tensor([7.0])
     for value in range(100):
-        ensemble.update(torch.tensor([float(value)]))
-    assert ensemble.average.item() == pytest.approx(49.5)
-    (loaded := PromptEnsemble(torch.zeros(1))).load_state_dict(ensemble.state_dict())
+        rule.update([average], [torch.tensor([float(value)])])
+    assert average.item() == pytest.approx(49.5)
     for _ in range(2):
-        loaded.update(torch.zeros(1))
-    assert (loaded.average.item(), loaded.updates) == (pytest.approx(49.5 * 0.99**2), 102)
+        rule.update([average], [torch.zeros(1)])
+    assert average.item() == pytest.approx(49.5 * 0.99**2)
 
 
-@pytest.mark.parametrize("ensemble", [True, False])
-def test_t2_only_the_tokens_train_and_the_target_head_is_kept(ensemble, last_stage):
-    trainer = last_stage("dapro", prompts=Prompts(ensemble=ensemble))
-    technique, before = trainer.techniques["Prompts"], copy.deepcopy(trainer.detector.state_dict())
-    collections.deque(trainer.run("test"))
-    assert [
-        name for name, tensor in trainer.detector.state_dict().items() if not torch.equal(tensor, before[name])
-    ] == ["head.text"]
-    assert not torch.equal(technique.ensemble.average, technique.tokens)
-    assert torch.equal(
-        trainer.detector.head.text,
-        technique.heads(technique.ensemble.average if ensemble else technique.tokens)[1].detach(),
+def test_t2_only_the_tokens_train_and_the_target_head_is_kept(make_run, last_stage):
+    runs = [make_run("dapro", steps=12, prompts=one) for one in (None, Prompts(), Prompts(ensemble=False))]
+    before, averaged, last = (run.train("test").state_dict() for run in runs)
+    assert runs[2].stage_folders[:3] == runs[1].stage_folders
+    state, technique = load_file(runs[1].checkpoints[-1]), last_stage("dapro").techniques["Prompts"]
+    assert not torch.equal(averaged["head.text"], last["head.text"])
+    for after, tokens in ((averaged, "average"), (last, "tokens")):
+        assert [name for name, tensor in after.items() if not torch.equal(tensor, before[name])] == ["head.text"]
+        assert torch.equal(after["head.text"], technique.heads(state[f"techniques.Prompts.{tokens}"])[1])
+
+
+def test_a_fixed_prompt_is_open_clips_embedding_of_its_words(make_run, tiny_clip):
+    text = make_run("dapro", steps=3, prompts=FixedPrompt("foggy")).train("test").head.text
+    assert_near(
+        text[1], wide(tiny_clip.encode_text(open_clip.tokenize("A photo of a square in a foggy image."))[0]), 1e-5
     )
 
 
 def test_embeddings_are_stored_once_and_are_the_same_without_room(last_stage, monkeypatch, capsys):
-    stored = last_stage("dapro").losses(1)["prompts"]
+    stored = last_stage("dapro")(1)["prompts"]
     assert "storing" in capsys.readouterr().err
     with monkeypatch.context() as patch:
         patch.setattr(RegionStore, "_compute", None)
-        assert last_stage("dapro", prompts=Prompts(target_weight=2)).losses(1)["prompts"] > stored
+        assert last_stage("dapro", prompts=Prompts(target_weight=2))(1)["prompts"] > stored
     monkeypatch.setattr(shutil, "disk_usage", lambda path: collections.namedtuple("Usage", "free")(0))
     cramped = last_stage("dapro", folder="cramped")
-    assert torch.equal(cramped.losses(1)["prompts"], stored)
+    assert torch.equal(cramped(1)["prompts"], stored)
     assert "no room" in capsys.readouterr().err
     assert not any(cramped.context.cache.iterdir())

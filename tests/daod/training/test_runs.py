@@ -8,7 +8,9 @@ import torch
 
 from daod.data import open_dataset
 from daod.errors import DaodError
+from daod.techniques.distillation import Distilled
 from daod.techniques.prototypes import Prototypes
+from daod.techniques.pseudo_labels import PseudoLabels
 from daod.training.loop import MAX_BAD_STEPS, Trainer
 from tests.kernel_checks import assert_near, needs_triton, wide
 
@@ -20,8 +22,14 @@ def same(a, b):
 @needs_triton
 @pytest.mark.parametrize(
     ("name", "stage", "changes"),
-    [("rpa", 1, {}), ("rpa", 1, {"prototypes": Prototypes(fused=True)}), ("dapro", 1, {}), ("dapro", 2, {})],
-    ids=["rpa", "rpa fused", "dapro adversarial", "dapro prompts"],
+    [
+        ("rpa", 1, {}),
+        ("rpa", 1, {"alignment": Prototypes(fused=True)}),
+        ("dapro", 1, {}),
+        ("dapro", 2, {}),
+        ("teacher", 1, {"distilled": Distilled(threshold=0)}),
+    ],
+    ids=["rpa", "rpa fused", "dapro adversarial", "dapro prompts", "teacher"],
 )
 def test_a_step_through_triton_gives_the_losses_and_gradients_of_pytorch(name, stage, changes, make_run):
     found = {}
@@ -35,22 +43,24 @@ def test_a_step_through_triton_gives_the_losses_and_gradients_of_pytorch(name, s
 
             def with_a_sure_match(*args, trainer=trainer, propose=propose):
                 """An untrained RPN finds no object, which would leave the alignment without foreground."""
-                (example,) = trainer.context.source.examples(trainer.next_step, trainer.detector.device)[:1]
+                (example,) = trainer.context.source.examples(trainer.next_step, [], trainer.detector.device)[:1]
                 return [torch.cat([example.objects.boxes[:1], some]) for some in propose(*args)]
 
             trainer.detector.rpn.propose = with_a_sure_match
-            losses = trainer.losses(trainer.next_step)
+            for technique in trainer.techniques.values():
+                technique.begin(trainer.next_step)
+            losses = trainer(trainer.next_step)
         sum(losses.values()).backward()
-        assert all(losses.values())
-        found[kernels] = losses | {key: p.grad for key, p in trainer.named_parameters() if p.requires_grad}
+        assert all(loss for term, loss in losses.items() if not term.startswith("distilled"))
+        found[kernels] = losses | {key: p.grad for key, p in trainer.named_parameters() if p.grad is not None}
     assert found["torch"].keys() == found["triton"].keys()
     for key, wanted in found["torch"].items():
         assert_near(found["triton"][key], wide(wanted), 1e-3)
 
 
-@pytest.mark.parametrize("name", ["rpa", "dapro"])
+@pytest.mark.parametrize("name", ["rpa", "dapro", "teacher"])
 def test_t4_stopping_after_every_step_changes_no_bit(name, make_run, monkeypatch):
-    changes = {"prototypes": Prototypes(refresh=0.5)} if name == "rpa" else {}
+    changes = {"pseudo_labels": PseudoLabels(refresh=0.5)} if name == "rpa" else {}
     unbroken, real, steps = make_run(name, "unbroken", **changes).train("test"), Trainer.step, []
 
     def interrupted(trainer, number):
@@ -68,7 +78,7 @@ def test_t4_stopping_after_every_step_changes_no_bit(name, make_run, monkeypatch
 
 def test_rows_share_stages_and_nothing_stale_is_reused(make_run, shapes):
     final = make_run("rpa").stage_folders
-    baseline = make_run("rpa", prototypes=None).stage_folders
+    baseline = make_run("rpa", alignment=None).stage_folders
     assert (baseline[0] == final[0], baseline[1] == final[1]) == (True, False)
     assert make_run("dapro").stage_folders[:2] == make_run("dapro", prompts=None).stage_folders
     assert make_run("dapro").stage_folders[0] == make_run("dapro", adapt=False).stage_folders[0]
@@ -83,26 +93,27 @@ def test_rows_share_stages_and_nothing_stale_is_reused(make_run, shapes):
 
 
 def test_a_shared_first_stage_gives_the_weights_of_a_run_alone(make_run):
-    make_run("rpa", "shared", prototypes=None).train("test")
+    make_run("rpa", "shared", alignment=None).train("test")
     assert same(*(make_run("rpa", folder).train("test").state_dict() for folder in ("shared", "alone")))
 
 
 def test_a_truncated_checkpoint_is_named(make_run):
     run = make_run("rpa", adapt=False)
     run.train("test")
-    (path,) = run.stage_folders[0].iterdir()
+    (path,) = run.checkpoints
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(DaodError, match=r"checkpoint\.safetensors: is not a whole"):
         run.train("test")
 
 
-def test_t8_a_bad_step_changes_nothing_and_several_stop_the_run(make_run):
-    run = make_run("rpa", steps=20, prototypes=Prototypes(refresh=1))
+@pytest.mark.parametrize(("name", "changes"), [("rpa", {"pseudo_labels": PseudoLabels(refresh=1)}), ("teacher", {})])
+def test_t8_a_bad_step_changes_nothing_and_several_stop_the_run(name, changes, make_run):
+    run = make_run(name, steps=20, **changes)
     with ThreadPoolExecutor(1) as pool:
         trainer = run.trainer(run.start(), 1, pool).train()
         trainer.step(first := trainer.next_step)
         before = copy.deepcopy(trainer.state_dict() | trainer.training_state())
-        trainer.techniques["Supervised"].losses = lambda step: {"box": step.source.top.sum() * torch.inf}
+        trainer.techniques["Supervised"].losses = lambda step: {"box": step.source.levels[0].sum() * torch.inf}
         for number in range(first + 1, first + MAX_BAD_STEPS):
             trainer.step(number)
         assert same(trainer.state_dict() | trainer.training_state(), before)

@@ -1,5 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -29,6 +31,17 @@ def test_d2_a_crop_drops_a_flattened_box_and_ignores_a_sliver(tmp_path):
     )
 
 
+def test_given_proposals_follow_the_view_and_a_cap_leaves_objects_out(tmp_path):
+    (sample,) = open_dataset(trees.coco(tmp_path, "a", [("car", (30, 5, 40, 25)), ("car", (50, 5, 60, 25))])).samples
+    sample = replace(sample, proposals=np.array([[0.0, 0, 9, 9], [30, 5, 40, 25]]))
+    found = render(sample, View(0, True, (200, 100), (40, 0, 140, 100)), max_objects=1)
+    assert (found.proposals.tolist(), len(found.objects.boxes), len(found.objects.ignored)) == (
+        [[60, 10, 80, 50]],
+        1,
+        0,
+    )
+
+
 def test_boxes_stay_on_their_pixels_and_each_epoch_shows_every_image(tmp_path):
     trees.voc(tmp_path, "abc", [("car", (60, 10, 80, 30))])
     for path in (tmp_path / "JPEGImages").iterdir():
@@ -39,7 +52,7 @@ def test_boxes_stay_on_their_pixels_and_each_epoch_shows_every_image(tmp_path):
         feed = Feed(open_dataset(tmp_path), settings, [0], pool)
         for step in range(5):
             assert sorted(view.sample for view in feed.views(step)) == [0, 1, 2]
-            for image, objects, _ in feed.examples(step, torch.device("cpu")):
+            for image, objects, *_ in feed.examples(step, [step + 1], torch.device("cpu")):
                 white = (image[0] > 127).nonzero().flip(1)
                 assert [*white.amin(0), *white.amax(0) + 1] == pytest.approx(objects.boxes[0].tolist(), abs=1)
     assert {feed.view(position).size for position in range(15)} == {(100, 50), (150, 75)}

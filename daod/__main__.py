@@ -1,0 +1,3 @@
+from daod.cli import main
+
+main()

@@ -1,0 +1,125 @@
+"""RPA's Figures 3 and 4 from our models: Grad-CAM, foreground attention, and a t-SNE of the RPN's features."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import matplotlib
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+from torchvision.transforms.v2.functional import to_pil_image
+
+from daod import tensor_files
+from daod.data import Dataset
+from daod.detector.boxes import BACKGROUND, Objects
+from daod.detector.dense import DenseHead
+from daod.detector.faster_rcnn import FasterRcnn, Pass
+from daod.detector.weights import load_model
+from daod.pages import as_jpeg
+from daod.techniques.grad_cam import grad_cam
+from daod.techniques.prototypes import by_overlap
+from daod.training.runs import Run
+from daod.training.views import render, start_pass, whole_view
+from reproductions.report.charts import chart, encoded
+
+PROTOTYPES = "techniques.Prototypes.prototypes"
+EMBEDDED_IMAGES = 5  # of each domain
+POINTS = 40  # of each group
+GROUPS = [(domain, kind) for domain in ("source", "target") for kind in ("foreground", "background")]
+
+
+def _look(detector: FasterRcnn, dataset: Dataset, index: int) -> tuple[Pass, Objects]:
+    sample = dataset.samples[index]
+    example = render(sample, whole_view(index, sample, detector.settings)).to(detector.device)
+    return start_pass(detector, [example]), example.objects
+
+
+def _pool(seen: Pass, boxes: Tensor) -> Tensor:
+    assert isinstance(seen.detector.head, DenseHead)
+    return seen.detector.head.pool(seen.levels, [boxes], seen.detector.kernels)
+
+
+def _overlay(seen: Pass, heat: Tensor) -> bytes:
+    colours = Image.fromarray(matplotlib.colormaps["turbo"](heat.cpu().numpy(), bytes=True)[..., :3])
+    image = to_pil_image(seen.images[0].cpu())
+    return as_jpeg(Image.blend(image, colours.resize(image.size, Image.Resampling.BILINEAR), 0.5))
+
+
+def _grad_cam(seen: Pass, objects: Objects) -> bytes:
+    assert isinstance(seen.detector.head, DenseHead)
+    heat, cams = torch.zeros(seen.sizes[0]), grad_cam(seen.detector.head, _pool(seen, objects.boxes), objects.labels)
+    for (left, top, right, bottom), cam in zip(objects.boxes.round().int().tolist(), cams.cpu(), strict=True):
+        if (inside := heat[top:bottom, left:right]).numel():
+            inside.clamp_(min=F.interpolate(cam[None, None], inside.shape, mode="bilinear")[0, 0])
+    return _overlay(seen, heat)
+
+
+def _attention(seen: Pass, prototypes: Tensor) -> bytes:
+    cosines = F.cosine_similarity(seen.rpn.hidden[0][0], prototypes[1, :, None, None].to(seen.detector.device), dim=0)
+    return _overlay(seen, (cosines - cosines.min()) / (cosines.max() - cosines.min() + 1e-8))
+
+
+def _groups(detector: FasterRcnn, dataset: Dataset) -> Iterator[np.ndarray]:
+    """Unit features (Eq. 5) of foreground and of background regions, each group reduced by spherical k-means."""
+    from sklearn.cluster import KMeans
+
+    features, classes = [], []
+    for index in range(0, len(dataset), -(-len(dataset) // EMBEDDED_IMAGES)):
+        seen, objects = _look(detector, dataset, index)
+        boxes = torch.cat([objects.boxes, seen.proposals[0][:POINTS]])
+        features.append(F.normalize(detector.rpn.hidden(_pool(seen, boxes)).mean((2, 3))))
+        classes += by_overlap([boxes], [objects])
+    for chosen in (torch.cat(classes) >= 0, torch.cat(classes) == BACKGROUND):
+        rows = torch.cat(features)[chosen].unique(dim=0).cpu().numpy()
+        if len(rows) > POINTS:
+            rows = KMeans(POINTS, n_init=1, random_state=0).fit(rows).cluster_centers_
+        yield rows
+
+
+def _embedding(detector: FasterRcnn, source: Dataset, test: Dataset) -> bytes:
+    from sklearn.manifold import TSNE
+
+    groups = [*_groups(detector, source), *_groups(detector, test)]
+    figure, (axes,) = chart(1, width=4, height=4.2)
+    if len(rows := np.concatenate(groups)) > 3:
+        points = TSNE(perplexity=min(20, len(rows) - 1), metric="cosine", init="random", random_state=0).fit_transform(
+            rows
+        )
+        for (domain, kind), some in zip(GROUPS, np.split(points, np.cumsum(list(map(len, groups)))[:-1]), strict=True):
+            style = {"c": "C0" if domain == "source" else "C3", "marker": "o" if kind == "foreground" else "x"}
+            axes.scatter(*some.T, s=14, label=f"{domain} {kind}", **style)  # type: ignore[arg-type]
+        figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    axes.set(xticks=[], yticks=[])
+    return encoded(figure, "jpeg")
+
+
+def _drawn(run: Run, test: Dataset, shown: Sequence[int]) -> dict[str, bytes]:
+    """One model's pictures by name. They are kept beside it, since each takes a pass through it."""
+    path = run.stage_folders[-1] / f"pictures-{test.fingerprint}.safetensors"
+    if not path.exists():
+        detector = load_model(run.checkpoints[-1], run.machine)
+        files = {"embedding": _embedding(detector, run.source, test)}
+        if (prototypes := tensor_files.load(run.checkpoints[-1], "checkpoint")[0].get(PROTOTYPES)) is not None:
+            for index in shown:
+                seen, objects = _look(detector, test, index)
+                files |= {f"cam{index}": _grad_cam(seen, objects), f"attention{index}": _attention(seen, prototypes)}
+        tensor_files.save(
+            path,
+            "pictures",
+            {name: torch.frombuffer(bytearray(file), dtype=torch.uint8) for name, file in files.items()},
+        )
+    return {name: tensor.numpy().tobytes() for name, tensor in tensor_files.load(path, "pictures")[0].items()}
+
+
+@torch.no_grad()
+def pictures(
+    runs: Mapping[str, Run], test: Dataset, shown: Sequence[int]
+) -> list[tuple[str, list[list[tuple[str, bytes]]]]]:
+    drawn = {name: _drawn(run, test, shown) for name, run in runs.items()}
+    found = [("t-SNE of the RPN's features", [[(name, files["embedding"]) for name, files in drawn.items()]])]
+    for name, files in [(name, files) for name, files in drawn.items() if len(files) > 1][-1:]:
+        kinds = {"cam": "Grad-CAM in each true box", "attention": "Likeness to the foreground prototype"}
+        strips = [[(caption, files[f"{kind}{index}"]) for index in shown] for kind, caption in kinds.items()]
+        found.append((f"Grad-CAM and foreground attention: {name}", strips))
+    return found
