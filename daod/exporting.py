@@ -22,7 +22,8 @@ OPSET = 18
 RESIZING = """
 resizing (uint8[height, width, 3] image) => (float[3, rows, columns] pixels, float[4] zoom)
 <double[1] short_side = {{{short_side}}}, double[1] long_side = {{{long_side}}},
- double one = {{1}}, float half = {{0.5}}, int64[1] second = {{1}}, int64[4] corners = {{1, 0, 1, 0}}, int64[1] first = {{0}}>
+ double one = {{1}}, float half = {{0.5}}, int64[1] second = {{1}}, int64[4] corners = {{1, 0, 1, 0}},
+ int64[1] first = {{0}}>
 {{
     own_size = Shape<end = 2>(image)
     sides = Cast<to = 11>(own_size)
@@ -76,6 +77,13 @@ def _roi_align(
     return [pooled]
 
 
+def _prompt_logits(features: Any, text: Any, temperature: float, backend: str) -> list[Any]:
+    """The result, and stand-ins for the two tensors that only the backward pass reads."""
+    units = [op.LpNormalization(rows, axis=-1) for rows in (features, text)]
+    logits = op.Div(op.Transpose(op.MatMul(units[1], op.Transpose(units[0])), perm=[2, 0, 1]), temperature)
+    return [logits, op.Identity(logits), op.Identity(logits)]
+
+
 class _Detecting(nn.Module):
     def __init__(self, detector: FasterRcnn) -> None:
         super().__init__()
@@ -107,7 +115,10 @@ def export_onnx(detector: FasterRcnn, path: Path) -> None:
             input_names=["pixels", "zoom"],
             output_names=["boxes", "labels", "scores"],
             dynamic_shapes=({1: "rows", 2: "columns"}, None),
-            custom_translation_table={torch.ops.daod.roi_align.default: _roi_align},
+            custom_translation_table={
+                torch.ops.daod.roi_align.default: _roi_align,
+                torch.ops.daod.prompt_logits.default: _prompt_logits,
+            },
             opset_version=OPSET,
             verbose=False,
         )

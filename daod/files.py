@@ -22,7 +22,10 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
+            partial.touch()
+            mode = partial.stat().st_mode
             yield partial
+            partial.chmod(mode)  # safetensors puts a file there that only its owner can read
             with partial.open("rb+") as written:
                 os.fsync(written.fileno())
             partial.replace(path)

@@ -3,8 +3,9 @@
 import functools
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from daod.training.solver import FROZEN_DETECTOR
 from reproductions import measuring
 from reproductions.options import Jobs
 
-ATTEMPTS = 3  # of a job that ends without an answer, as a killed one does
+ATTEMPTS = 3  # of a job that ends early without a new checkpoint
 POLL_SECONDS = 1
 LOCAL_MINUTES = 10**6
 
@@ -32,10 +33,13 @@ class Task:
     """Tasks that must have ended first. It goes by what they left on disk."""
     parent: Path | None = None
     """The one among them whose failure is its own."""
+    threads: int | None = None
 
     def __call__(self) -> str | None:
         """What went wrong, if anything."""
         keep_freed_memory()
+        if self.threads:
+            torch.set_num_threads(self.threads)
         try:
             self.work()
         except (DaodError, torch.OutOfMemoryError) as error:
@@ -51,13 +55,13 @@ class Task:
 
 def tasks_for(runs: Mapping[str, tuple[Run, Dataset]], variants: tuple[str, ...]) -> dict[Path, Task]:
     """What is left to do for these titled runs and their test sets, by the file that each task writes, in order."""
-    groups: dict[tuple[Path, Dataset], dict[str, Run]] = {}
+    groups: dict[tuple[Path, str], dict[str, Run]] = {}
     for title, (run, test) in runs.items():
         if not measuring.detections_file(run, test).exists():
-            groups.setdefault((measuring.trunk(run), test), {})[title] = run
+            groups.setdefault((measuring.trunk(run), test.fingerprint), {})[title] = run
     tasks: dict[Path, Task] = {}
     storing: dict[Path | None, Path] = {}  # the first stage to tune prompts on a detector stores the others' regions
-    for (_, test), group in groups.items():
+    for group in groups.values():
         for title, run in group.items():
             for index, (stage, path) in enumerate(zip(run.recipe.stages, run.checkpoints, strict=True)):
                 parent = run.checkpoints[index - 1] if index else None
@@ -67,6 +71,7 @@ def tasks_for(runs: Mapping[str, tuple[Run, Dataset]], variants: tuple[str, ...]
                     work = functools.partial(run.until(index).train, title)
                     tasks[path] = Task(f"{title}, {stage.name}", work, [p for p in after if p and p in tasks], parent)
         title, first = next(iter(group.items()))
+        test = runs[title][1]
         work = functools.partial(measuring.run_test, group, test, variants)
         after = [run.checkpoints[-1] for run in group.values() if run.checkpoints[-1] in tasks]
         tasks[measuring.detections_file(first, test)] = Task(f"{title}, testing", work, list(after))
@@ -103,8 +108,7 @@ def _executor(jobs: Jobs, folder: Path, slot: int) -> Any:
         )
         return executor
     local = submitit.LocalExecutor(folder)
-    setup = [f"export OMP_NUM_THREADS={max(torch.get_num_threads() // jobs.jobs, 1)}"]
-    local.update_parameters(timeout_min=LOCAL_MINUTES, setup=setup)
+    local.update_parameters(timeout_min=LOCAL_MINUTES)
     if count := torch.cuda.device_count():
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         local.update_parameters(
@@ -118,7 +122,8 @@ def run_as_jobs(tasks: Mapping[Path, Task], jobs: Jobs, folder: Path) -> Generat
     from submitit.core.utils import FailedJobError, UncompletedJobError
 
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # submitit pickles what it hands to its jobs
-    waiting, attempts = dict(tasks), dict.fromkeys(tasks, 0)
+    threads = None if jobs.slurm_partition else max(torch.get_num_threads() // jobs.jobs, 1)
+    waiting, attempts = dict(tasks), Counter[tuple[Path, int]]()
     errors: dict[Path | None, str | None] = {}
     running: dict[int, tuple[Path, Any]] = {}
     try:
@@ -131,8 +136,10 @@ def run_as_jobs(tasks: Mapping[Path, Task], jobs: Jobs, folder: Path) -> Generat
                         errors[key] = error
                         yield key, error
                     else:
-                        running[free[0]] = key, (job := _executor(jobs, folder, free[0]).submit(task))
-                        attempts[key] += 1
+                        running[free[0]] = (
+                            key,
+                            (job := _executor(jobs, folder, free[0]).submit(replace(task, threads=threads))),
+                        )
                         say(f"{task.title}: job {job.job_id}, which logs to {job.paths.stderr}")
             time.sleep(POLL_SECONDS)
             for slot, (key, job) in list(running.items()):
@@ -141,7 +148,8 @@ def run_as_jobs(tasks: Mapping[Path, Task], jobs: Jobs, folder: Path) -> Generat
                     try:
                         errors[key] = job.result()
                     except (FailedJobError, UncompletedJobError):
-                        if attempts[key] < ATTEMPTS:
+                        attempts[progress := (key, key.stat().st_mtime_ns if key.exists() else 0)] += 1
+                        if attempts[progress] < ATTEMPTS:
                             waiting[key] = tasks[key]
                             continue
                         errors[key] = f"its job ended early {ATTEMPTS} times; see {job.paths.stderr}"

@@ -1,4 +1,4 @@
-"""What earlier releases wrote still opens. `released/VERSION` holds one tiny file of each kind, made by that release."""
+"""What earlier releases wrote still opens. `released/VERSION` holds one tiny file of each kind from that release."""
 
 import json
 import shutil

@@ -18,6 +18,7 @@ from benchmarks.step_cases import random_vgg, saved
 from daod.data import open_dataset
 from daod.data.official import OFFICIAL
 from daod.detector.faster_rcnn import Pass
+from daod.detector.suppression import Detections
 from daod.errors import DaodError
 from daod.methods import rpa
 from daod.techniques import prototypes
@@ -132,7 +133,7 @@ def test_jobs_run_side_by_side_and_go_on_after_pre_emption(reproduce, stand_in, 
             while not stopped and not list((tmp_path / "out").glob("stages/*/events.*")):
                 time.sleep(0.01)
             if not stopped:
-                stopped.append(os.kill(int(job.job_id), signal.SIGUSR2))
+                stopped.append(os.kill(int(job.job_id), signal.SIGTERM))
             return job
 
         made.submit = submit_and_stop
@@ -142,7 +143,7 @@ def test_jobs_run_side_by_side_and_go_on_after_pre_emption(reproduce, stand_in, 
     arguments = *stand_in, "--steps", 40, "--rows", "Source Only", "Oracle"
     status, _, results = reproduce("rpa", *arguments, "--jobs", 2)
     assert status == 0
-    assert any("requeu" in log.read_text().lower() for log in (tmp_path / "out/jobs").glob("*.out"))
+    assert any("going on from step" in log.read_text() for log in (tmp_path / "out/jobs").glob("*.err"))
     assert [name for name, cell in means(results).items() if cell["measured"] is not None] == ["Source Only", "Oracle"]
 
 
@@ -221,8 +222,10 @@ def test_a_failed_row_and_a_missing_oracle_lose_no_other(reproduce, stand_in, sh
 def test_every_row_of_every_table_runs_from_the_publishers_layouts(
     paper, tables, scenarios, reproduce, tmp_path, monkeypatch
 ):
-    """An untrained RPN finds nothing, so any overlap counts as foreground here; else the rows would have nothing to differ in."""
+    """An untrained RPN finds nothing, which would leave the rows nothing to differ in. So it is given a grid of boxes."""
     monkeypatch.setattr(prototypes, "HIGH_IOU", prototypes.LOW_IOU)
+    labels, scores = torch.zeros(10, dtype=torch.long), torch.linspace(0.9, 0.1, 10)
+    monkeypatch.setattr(Pass, "detections", lambda seen: [Detections(seen.proposals[0][:30:3], labels, scores)])
     monkeypatch.setattr(Pass, "propose", lambda seen, training: [SPREAD * seen.sizes[0][0] / 50 for _ in seen.images])
     root = trees.official(tmp_path / "data")
     status, printed, results = reproduce(

@@ -1,11 +1,13 @@
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
 import pytest
 import torch
 from PIL import ExifTags, Image
+from torchvision.ops import box_convert
 from torchvision.transforms.v2.functional import pil_to_tensor
 
 import daod
@@ -24,6 +26,7 @@ def model_file(make_run, tmp_path):
         detector = make_run(name).start()
         for layer in (detector.rpn.objectness, *([] if name == "dapro" else [detector.head.classifier])):
             layer.weight.data *= 30
+        detector.settings = replace(detector.settings, head=replace(detector.settings.head, min_score=0))
         save_model(detector, tmp_path / "model.safetensors")
         return tmp_path / "model.safetensors"
 
@@ -31,13 +34,21 @@ def model_file(make_run, tmp_path):
 
 
 def test_predictions_on_a_bare_folder_score_as_evaluate_does(model_file, command, shapes, tmp_path):
-    assert command(main, "predict", path := model_file(), shapes["test"] / "images", "--out", tmp_path / "out")[:2] == (
+    path, truth = model_file(), shutil.copytree(shapes["test"], tmp_path / "truth")
+    content, (found,) = (
+        json.loads((truth / "annotations.json").read_text()),
+        daod.load(path).predict(truth / "images/002.png"),
+    )
+    box = box_convert(found["boxes"][2], "xyxy", "xywh").tolist()  # an object that it does find
+    content["annotations"][0] |= {"image_id": 2, "bbox": box, "category_id": found["labels"][2].item() + 1}
+    (truth / "annotations.json").write_text(json.dumps(content))
+    assert command(main, "predict", path, shapes["test"] / "images", "--out", tmp_path / "out")[:2] == (
         0,
         "",
     )
-    scored = json.loads(command(main, "score", shapes["test"], tmp_path / "out/detections.json", "--json")[1])
-    evaluated = daod.load(path).evaluate(shapes["test"])
-    assert evaluated["recall"] > 0
+    scored = json.loads(command(main, "score", truth, tmp_path / "out/detections.json", "--json")[1])
+    evaluated = daod.load(path).evaluate(truth)
+    assert evaluated["ap50"] > 0
     assert (scored["classes"], scored["recall"]) == (pytest.approx(evaluated["classes"]), evaluated["recall"])
     status, _, said = command(main, "predict", path, shapes["test"], "--out", tmp_path / "out")
     assert (status, "detections.json: exists already" in said) == (1, True)
@@ -115,7 +126,8 @@ def test_a_stream_reads_only_a_little_ahead(model_file):
 
 @pytest.mark.parametrize("name", ["teacher", "rpa", "dapro"])
 def test_onnxruntime_gives_the_same_detections_at_any_size(name, model_file, command, shapes, tmp_path):
-    assert command(main, "export", path := model_file(name), "--out", file := tmp_path / "model.onnx")[:2] == (0, "")
+    path, file = model_file(name), tmp_path / "model.onnx"
+    assert command(main, "export", path, "--out", file)[:2] == (0, "")
     session, model = onnxruntime.InferenceSession(file), daod.load(path, device="cpu")
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == list(model.classes)
     assert file.stat().st_size < path.stat().st_size + 2e6  # so there is no text encoder
