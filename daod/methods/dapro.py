@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from daod.detector.settings import CLIP_WEIGHTS, DetectorSettings, HeadSettings, RpnSettings
 from daod.methods import method
+from daod.methods.teacher import LOOK
 from daod.techniques.adversarial import Adversarial, Discriminator
 from daod.techniques.augmentation import Augmented
 from daod.techniques.averaging import Averaged
@@ -11,7 +12,6 @@ from daod.techniques.centring import CentredLogits
 from daod.techniques.distillation import Distilled
 from daod.techniques.fixed_prompt import FixedPrompt
 from daod.techniques.prompts import Prompts
-from daod.techniques.style import Histograms
 from daod.techniques.supervised import Supervised
 from daod.training.solver import FROZEN_DETECTOR, Solver
 from daod.training.stage import Stage
@@ -107,7 +107,7 @@ class DaPro(method.Method):
         if not paper:
             first = replace(first, techniques=(CentredLogits(), Supervised()))
         if self.adapt and self.distilled:
-            teaching = (Histograms(chance=0.5), Augmented(), Supervised(), Averaged(), self.distilled)
+            teaching = (LOOK, Augmented(), Supervised(), Averaged(), self.distilled)
             second = replace(second, name="teacher", techniques=teaching)
         elif self.adapt:
             adversarial = Adversarial(discriminators=(self.discriminator,))

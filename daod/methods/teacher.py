@@ -16,6 +16,7 @@ from daod.training.stage import Stage, TechniqueSettings
 from daod.training.views import ViewSettings
 
 ZOOMS = (0.75, 0.87, 1.0, 1.15, 1.33)
+LOOK = Histograms(chance=0.3)  # it helps in some domains and harms in others, so most images keep their own
 FROZEN_STEM = (("backbone.stem.", 0.0), ("backbone.stages.0.", 0.0))
 
 
@@ -39,7 +40,7 @@ class Budget:
 
 _SHORT = Budget(
     weights=SMALL_CONVNEXT,
-    lengths=(1200, 1200),
+    lengths=(1500, 1500),
     batch=2,
     pixels=600_000,
     crop_pixels=320 * 192,
@@ -76,7 +77,7 @@ class Teacher(method.Method):
     sizes: Sizes
     adapt: bool = True
     """False keeps the augmentation, the averaging and the steps, and never looks at the target."""
-    histograms: Histograms | None = Histograms(chance=0.5)  # noqa: RUF009
+    histograms: Histograms | None = LOOK
     distilled: Distilled = Distilled()  # noqa: RUF009
     prototypes: Prototypes | None = None
 
@@ -112,7 +113,7 @@ class Teacher(method.Method):
             batch=budget.batch,
             short_sides=tuple(round(detector.short_side * zoom) for zoom in ZOOMS),
             long_side=round(detector.long_side * ZOOMS[-1]),
-            crop=(budget.crop_pixels and self.sizes.crop(self.sizes.zoom(budget.pixels), budget.crop_pixels)) or None,
+            crop=self.sizes.crop(self.sizes.zoom(budget.pixels), budget.crop_pixels) if budget.crop_pixels else None,
         )
         supervised: tuple[TechniqueSettings, ...] = (Augmented(), Supervised(), Averaged())
         whole = Stage(
@@ -125,9 +126,8 @@ class Teacher(method.Method):
         )
         if not self.adapt:
             return (whole,)
-        supervised = (self.histograms, *supervised) if self.histograms else supervised
-        adapting = (*supervised, self.distilled, *filter(None, [self.prototypes]))
+        adapting = (*filter(None, [self.histograms]), *supervised, self.distilled, *filter(None, [self.prototypes]))
         return (
-            replace(whole, name="burn-in", steps=whole.steps[:early], techniques=supervised),
+            replace(whole, name="burn-in", steps=whole.steps[:early]),
             replace(whole, name="teacher", steps=whole.steps[early:], techniques=adapting),
         )

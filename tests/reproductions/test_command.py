@@ -222,7 +222,7 @@ def test_a_failed_row_and_a_missing_oracle_lose_no_other(reproduce, stand_in, sh
 def test_every_row_of_every_table_runs_from_the_publishers_layouts(
     paper, tables, scenarios, reproduce, tmp_path, monkeypatch
 ):
-    """An untrained RPN finds nothing, which would leave the rows nothing to differ in. So it is given a grid of boxes."""
+    """An untrained RPN finds nothing, which would leave rows nothing to differ in. So the boxes are a grid."""
     monkeypatch.setattr(prototypes, "HIGH_IOU", prototypes.LOW_IOU)
     labels, scores = torch.zeros(10, dtype=torch.long), torch.linspace(0.9, 0.1, 10)
     monkeypatch.setattr(Pass, "detections", lambda seen: [Detections(seen.proposals[0][:30:3], labels, scores)])
