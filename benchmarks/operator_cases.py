@@ -44,9 +44,9 @@ PAPERS = (
 
 
 def _spread(draw, count, low, high):
-    """One log-uniform value from each of `count` equal parts of the range, shuffled."""
-    values = [round(low * (high / low) ** ((part + draw.random()) / count)) for part in range(count)]
-    return draw.sample(values, count)
+    """Both ends of the range, and one log-uniform value from each equal part between them, shuffled."""
+    values = [round(low * (high / low) ** ((part + draw.random()) / (count - 2))) for part in range(count - 2)]
+    return draw.sample([low, *values, high][-count:], count)
 
 
 def sweep(count, seed, on_gpu):

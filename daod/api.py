@@ -29,7 +29,9 @@ def train(source: Location, target: Location | None = None, *, out: Location, **
     for name in ("classes", "rename"):
         if isinstance(options.get(name), str):
             options[name] = [options[name]]
-    plain = {name: tuple(value) if isinstance(value, list) else value for name, value in options.items()}
+    plain: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in options.items()
+    }
     groups = {"reading": _taken(plain, ReadOptions), "machine": _taken(plain, Machine)}
     paths: dict[str, Any] = {"source": Path(source), "target": target and Path(target), "out": Path(out)}
     return Adaptation(**paths, **groups, **plain).train()

@@ -22,7 +22,7 @@ ORIGIN = "model-labelled by daod-suite; not checked by a person"
 
 def category_ids(dataset: Dataset, classes: Sequence[str]) -> list[int | str]:
     """The set's own id for each class that it has, and an unused number for each other."""
-    own = {name_key(dataset.classes[label]): id for id, label in reversed(dataset.category_ids.items()) if label >= 0}
+    own = {name_key(dataset.classes[label]): id for id, label in [*dataset.category_ids.items()][::-1] if label >= 0}
     unused = max((id for id in dataset.category_ids if isinstance(id, int)), default=0) + 1
     return [own.get(name_key(name), unused + label) for label, name in enumerate(classes)]
 

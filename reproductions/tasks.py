@@ -71,10 +71,9 @@ def tasks_for(runs: Mapping[str, tuple[Run, Dataset]], variants: tuple[str, ...]
                     work = functools.partial(run.until(index).train, title)
                     tasks[path] = Task(f"{title}, {stage.name}", work, [p for p in after if p and p in tasks], parent)
         title, first = next(iter(group.items()))
-        test = runs[title][1]
-        work = functools.partial(measuring.run_test, group, test, variants)
-        after = [run.checkpoints[-1] for run in group.values() if run.checkpoints[-1] in tasks]
-        tasks[measuring.detections_file(first, test)] = Task(f"{title}, testing", work, list(after))
+        testing = functools.partial(measuring.run_test, group, runs[title][1], variants)
+        trained = [run.checkpoints[-1] for run in group.values() if run.checkpoints[-1] in tasks]
+        tasks[measuring.detections_file(first, runs[title][1])] = Task(f"{title}, testing", testing, trained)
     return tasks
 
 

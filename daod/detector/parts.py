@@ -1,7 +1,7 @@
 """What a backbone and a region head must offer to the detector."""
 
-import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -34,7 +34,9 @@ class Backbone(nn.Module):
 
     def batch(self, images: Sequence[Tensor]) -> Tensor:
         """`[3, H, W]` images of 0 to 255, normalised, padded with zeros, as one channels_last batch."""
-        sides = (functools.reduce(torch.sym_max, (image.shape[axis] for image in images), MIN_SIDE) for axis in (1, 2))
+        sides: list[Any] = [MIN_SIDE, MIN_SIDE]
+        for image in images:  # `sym_max` keeps the sizes free in an exported graph
+            sides = [torch.sym_max(*pair) for pair in zip(sides, image.shape[1:], strict=True)]
         height, width = ((side + self.multiple - 1) // self.multiple * self.multiple for side in sides)
         mean, std = 255 * torch.tensor([self.mean, self.std], device=images[0].device)
         padded = [

@@ -84,8 +84,8 @@ def render(sample: Sample, view: View, max_objects: int | None = None) -> Exampl
         counts[np.random.default_rng(view.window).permutation(np.flatnonzero(counts))[max_objects:]] = False
     proposals = None
     if sample.proposals is not None:
-        proposals, visible = _in_view(sample.proposals, sample, view)
-        proposals = proposals[visible > 0]
+        given, visible = _in_view(sample.proposals, sample, view)
+        proposals = given[torch.from_numpy(visible > 0)]
     objects = Objects(boxes[counts], torch.from_numpy(sample.labels[counts]), ignored)
     return Example(image.flip(2) if view.flipped else image, objects, uncropped, proposals)
 

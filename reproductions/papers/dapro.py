@@ -234,7 +234,7 @@ _BY_ENSEMBLE = {
 }
 TABLE_8 = Table(
     number=8,
-    title="The prompt ensemble; the paper's gains stand with the claims",
+    title="The prompt ensemble",
     columns=means(WEATHER),
     rows=tuple(
         Row(name + ", ensemble" * ensemble, str(values[ensemble]), _prompts(terms=LOSSES[name], ensemble=ensemble))

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from typing import Any
 
 import matplotlib
 from cycler import cycler
@@ -9,7 +10,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 COLOURS = matplotlib.color_sequences["tab10"]
-STYLE = {"text.parse_math": False, "font.size": 9, "axes.prop_cycle": cycler(ls=["-", "--"]) * cycler(color=COLOURS)}
+STYLE: Any = {
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.prop_cycle": cycler(ls=["-", "--"]) * cycler(color=COLOURS),
+}
 
 
 def chart(panels: int, *, width: float = 11, height: float = 3.4) -> tuple[Figure, list[Axes]]:

@@ -35,11 +35,12 @@ class Figures:
 
 
 def _losses(axes: Axes, runs: Mapping[str, Run]) -> None:
+    window = -(-max(sum(len(stage.steps) for stage in run.recipe.stages) for run in runs.values()) // SMOOTHED_POINTS)
     for name, run in runs.items():
         stored = (tensor_files.load(path, "checkpoint")[0] for path in run.checkpoints if path.exists())
         losses = np.concatenate([[], *(tensors["history"].numpy() for tensors in stored)])
         steps = np.flatnonzero(np.isfinite(losses))
-        groups = [group for group in np.array_split(steps, SMOOTHED_POINTS) if len(group)]
+        groups = [group for group in np.split(steps, range(window, len(steps), window)) if len(group)]
         axes.plot([group.mean() for group in groups], [losses[group].mean() for group in groups], label=name)
     axes.set(title="Training loss; each stage has its own terms", xlabel="Step")
 

@@ -87,8 +87,8 @@ def _embedding(detector: FasterRcnn, source: Dataset, test: Dataset) -> bytes:
             rows
         )
         for (domain, kind), some in zip(GROUPS, np.split(points, np.cumsum(list(map(len, groups)))[:-1]), strict=True):
-            style = {"c": "C0" if domain == "source" else "C3", "marker": "o" if kind == "foreground" else "x"}
-            axes.scatter(*some.T, s=14, label=f"{domain} {kind}", **style)  # type: ignore[arg-type]
+            colour, marker = "C0" if domain == "source" else "C3", "o" if kind == "foreground" else "x"
+            axes.scatter(some[:, 0], some[:, 1], 14, colour, marker=marker, label=f"{domain} {kind}")
         figure.legend(loc="outside lower center", ncols=2, frameon=False)
     axes.set(xticks=[], yticks=[])
     return encoded(figure, "jpeg")

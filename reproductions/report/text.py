@@ -30,7 +30,7 @@ LATEX = str.maketrans(
 def _table(sheet: Sheet, style: str, escape: Callable[[str], str] = str) -> str:
     numeric = [not any(isinstance(value, str) for value in column) for column in zip(*sheet.rows, strict=True)]
     rows = [
-        ["-" if value is None else escape(value) if isinstance(value, str) else f"{value:.1f}" for value in row]
+        ["-" if value is None else escape(value) if isinstance(value, str) else f"{value:z.1f}" for value in row]
         for row in sheet.rows
     ]
     alignment = ["right" if is_number else "left" for is_number in numeric]

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks import plain_operators
-from benchmarks.measuring import peak_bytes
+from benchmarks.measuring import profiled
 from daod_kernels import roi_align
 from daod_kernels.roi_align import torch_sparse
 from tests.kernel_checks import (
@@ -154,7 +154,7 @@ def test_k7_overlapping_boxes_give_the_same_gradient_every_time_in_little_memory
 
     first = gradient()
     assert all(torch.equal(gradient(), first) for _ in range(9))
-    assert peak_bytes(gradient) < 4 * (maps.nbytes + upstream.nbytes)
+    assert profiled(gradient)[0] < 4 * (maps.nbytes + upstream.nbytes)
 
 
 def test_replaces_torchvisions_inside_its_faster_rcnn(monkeypatch):

@@ -5,8 +5,6 @@ from torch import Tensor
 
 from daod_kernels.dispatch import sum_dtype
 
-FEW_PROMPTS = 64  # BLAS makes a short, wide product faster than a tall, narrow one
-
 
 def _inverse_norms(rows: Tensor) -> Tensor:
     return torch.linalg.vector_norm(rows, dim=1).reciprocal_().nan_to_num_(nan=torch.nan, posinf=0.0)
@@ -16,10 +14,8 @@ def forward(features: Tensor, text: Tensor, temperature: float) -> list[Tensor]:
     features = features.to(sum_dtype(features))
     prompts = text.flatten(0, 1).to(features.dtype)
     feature_scale, prompt_scale = _inverse_norms(features), _inverse_norms(prompts)
-    logits = features.new_empty(features.shape[0], *text.shape[:2])
-    products = (prompts @ features.T).T if len(prompts) <= FEW_PROMPTS else features @ prompts.T
-    torch.mul(products, feature_scale[:, None], out=logits.flatten(1)).mul_(prompt_scale / temperature)
-    return [logits, feature_scale, prompt_scale]
+    logits = (features @ (prompts * (prompt_scale / temperature)[:, None]).T).mul_(feature_scale[:, None])
+    return [logits.view(features.shape[0], *text.shape[:2]).detach(), feature_scale, prompt_scale]
 
 
 def backward(

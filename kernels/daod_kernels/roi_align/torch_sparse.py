@@ -30,23 +30,43 @@ class Matrix(NamedTuple):
         return F.embedding_bag(self.columns, table, offsets, mode="sum", per_sample_weights=self.weights)
 
 
-def matrices(
-    input: Tensor, rois: Tensor, grid: Grid, most: int, *, merged: bool = False
-) -> Iterator[tuple[slice, Matrix]]:
-    """For at most `most` boxes at a time, the matrix from all pixels to their bins; if `merged`, to each box's mean."""
+def _from_windows(weights: Tensor, corners: Tensor, width: int) -> Matrix:
+    """`[..., tall, wide]` weights, each window a row, that start at the pixels `corners` of maps `width` wide."""
+    tall, wide = weights.shape[-2:]
+    moves = torch.arange(tall, device=weights.device)[:, None] * width + torch.arange(wide, device=weights.device)
+    rows, within = weights.view(-1, tall * wide).nonzero(as_tuple=True)
+    pixels = corners.flatten().index_select(0, rows).add_(moves.flatten().index_select(0, within))
+    return Matrix(rows, pixels, weights.view(-1).index_select(0, within.add_(rows, alpha=tall * wide)))
+
+
+def _chunks(count: int, size: int) -> Iterator[slice]:
+    return (slice(start, start + max(size, 1)) for start in range(0, count, max(size, 1)))
+
+
+def matrices(input: Tensor, rois: Tensor, grid: Grid, most: int) -> Iterator[tuple[slice, Matrix]]:
+    """For at most `most` boxes at a time, the matrix from all pixels to their bins."""
     if not input.numel() or not len(rois):
         return
     image, *both = axes(input, rois, grid)
-    (top, down), (left, across) = ((axis.merged() if merged else axis).window() for axis in both)
-    (height, width), tall, wide = input.shape[2:], down.shape[2], across.shape[2]
-    corners = (image[:, None, None] * height + top) * width + left.mT
-    moves = (torch.arange(tall, device=top.device)[:, None] * width + torch.arange(wide, device=top.device)).flatten()
-    size = max(min(most, WINDOW // (corners[0].numel() * tall * wide)), 1)
-    for chunk in (slice(start, start + size) for start in range(0, len(rois), size)):
+    (top, down), (left, across) = (axis.window() for axis in both)
+    corners = (image[:, None, None] * input.shape[2] + top) * input.shape[3] + left.mT
+    for chunk in _chunks(len(rois), min(most, WINDOW // (down[0].numel() * across[0].numel()))):
         weights = down[chunk, :, None, :, None] * across[chunk, None, :, None, :]
-        bins, within = weights.view(-1, tall * wide).nonzero(as_tuple=True)
-        pixels = corners[chunk].flatten().index_select(0, bins).add_(moves.index_select(0, within))
-        yield chunk, Matrix(bins, pixels, weights.view(-1).index_select(0, within.add(bins, alpha=tall * wide)))
+        yield chunk, _from_windows(weights, corners[chunk], input.shape[3])
+
+
+def box_matrices(input: Tensor, rois: Tensor, grid: Grid, cam: Tensor | None) -> Iterator[tuple[slice, Matrix]]:
+    """The matrix from all pixels to each box's bins together, up to scale: its row is `Ayᵀ (1 + cam) Ax`."""
+    if not input.numel():
+        return
+    for some in _chunks(len(rois), WINDOW // (grid.rows * input.shape[2] + grid.columns * input.shape[3])):
+        image, *both = axes(input, rois[some], grid)
+        (top, down), (left, across) = ((axis.merged() if cam is None else axis).window(shared=True) for axis in both)
+        corners = (image[:, None, None] * input.shape[2] + top) * input.shape[3] + left
+        across = across if cam is None else (1 + cam[some].to(across.dtype)) @ across
+        for chunk in _chunks(len(image), WINDOW // (down.shape[2] * across.shape[2])):
+            rows = slice(some.start + chunk.start, min(some.start + chunk.stop, some.stop))
+            yield rows, _from_windows(down[chunk].mT @ across[chunk], corners[chunk], input.shape[3])
 
 
 def as_rows(maps: Tensor) -> Tensor:

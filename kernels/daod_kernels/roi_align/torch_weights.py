@@ -37,9 +37,12 @@ class Axis(NamedTuple):
         upper = mean.masked_fill_(gaps < 0, 1).masked_fill_(gaps >= self.length - 1, 0).mul_(inside)
         return (upper[..., :-1] + inside[..., 1:]).sub_(upper[..., 1:]).div_(self.samples.clamp_min(1))
 
-    def window(self) -> tuple[Tensor, Tensor]:
-        """The first pixel that each bin touches, `[N, bins, 1]`, and the weights from there to the last."""
-        start = self.first.floor().clamp_(0, self.length - 1)
+    def window(self, *, shared: bool = False) -> tuple[Tensor, Tensor]:
+        """The first pixel that each bin touches, `[N, bins, 1]`, and the weights from there to the last.
+
+        If `shared`, all bins of a box start at its first pixel, `[N, 1, 1]`.
+        """
+        start = (self.first.amin(1, keepdim=True) if shared else self.first).floor().clamp_(0, self.length - 1)
         last = (self.first + self.step * (self.samples - 1)).floor_().add_(1).clamp_(0, self.length - 1)
         return start.long(), self.weights(start, max(int((last - start).max()), 0) + 1)
 

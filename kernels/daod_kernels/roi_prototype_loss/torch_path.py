@@ -1,6 +1,5 @@
 """RoIAlign's sparse matrix with each box's bins folded into one row, so that pooling is one gather."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,17 +8,9 @@ from torch import Tensor
 from daod_kernels.prototype_loss.torch_path import contrast, contrast_backward
 from daod_kernels.roi_align import torch_path as roi_align
 from daod_kernels.roi_align.geometry import Grid
-from daod_kernels.roi_align.torch_sparse import Matrix, as_rows, matrices, summed_maps
+from daod_kernels.roi_align.torch_sparse import as_rows, box_matrices, summed_maps
 
 CAM_BOXES = 32  # whose bins are in memory at once, for the gradient of `cam`
-
-
-def _matrices(input: Tensor, rois: Tensor, cam: Tensor | None, grid: Grid) -> Iterator[tuple[slice, Matrix]]:
-    for chunk, (bins, pixels, weights) in matrices(input, rois, grid, len(rois), merged=cam is None):
-        if cam is not None:
-            weights.addcmul_(weights, cam[chunk].flatten().index_select(0, bins))
-            bins = bins.div_(grid.rows * grid.columns, rounding_mode="trunc")
-        yield chunk, Matrix(bins, pixels, weights)
 
 
 def forward(
@@ -27,7 +18,7 @@ def forward(
 ) -> list[Tensor]:
     table = as_rows(input)
     pooled = table.new_zeros(len(rois), input.shape[1])
-    for chunk, matrix in _matrices(input, rois, cam, Grid(*settings)):
+    for chunk, matrix in box_matrices(input, rois, Grid(*settings), cam):
         pooled[chunk] = matrix.times(table, len(rois[chunk]))
     return contrast(pooled, prototypes, labels, margin)
 
@@ -47,7 +38,7 @@ def backward(
     grad_pooled, grad_prototypes = contrast_backward(grad, reused, needs, prototypes)
     grad_input = grad_cam = None
     if grad_pooled is not None and needs[0]:
-        chunks = _matrices(input, rois, cam, Grid(*settings))
+        chunks = box_matrices(input, rois, Grid(*settings), cam)
         grad_input = summed_maps(((matrix, grad_pooled[chunk]) for chunk, matrix in chunks), input)
     if grad_pooled is not None and needs[2]:
         maps = input.to(grad.dtype).contiguous(memory_format=torch.channels_last)
