@@ -54,7 +54,9 @@ def profiled(function, *args):
     ) as recorded:
         elapsed = seconds(function, *args)
     library = [
-        one for one in recorded.key_averages() if re.fullmatch(r"aten::(\w*convolution\w*|(add|b|badd)?b?mm)", one.key)
+        one
+        for one in recorded.key_averages()
+        if re.fullmatch(r"aten::(\w*convolution\w*|(add|b|badd)?b?mm_?)", one.key)
     ]
     if DEVICE == "cuda":
         return torch.cuda.max_memory_allocated() - before, sum(

@@ -24,7 +24,7 @@ RPA = Shape(short_side=600, batch=1, regions=256, proposals=300)
 DAPRO = Shape(short_side=672, batch=2, regions=512, proposals=1000)
 if not GPU:  # a share of the paper's pixels, and about the same share of its regions
     RPA, DAPRO = (
-        Shape(short_side=256, batch=1, regions=40, proposals=48),
+        Shape(short_side=384, batch=1, regions=80, proposals=92),
         Shape(short_side=160, batch=1, regions=24, proposals=48),
     )
 ROUNDS = 10 if GPU else 2
@@ -42,7 +42,7 @@ def described(shape, regions):
 
 
 def compare(benchmark, ours, plain, **facts):
-    ours(), plain()
+    ours(), plain(), ours(), plain()  # the second round no longer grows the heap
     measuring.race(benchmark, ours, {"plain": plain}, rounds=ROUNDS)
     peak, share = measuring.profiled(ours)
     benchmark.extra_info.update(megabytes=peak / 1e6, share_of_limit=share, **facts)

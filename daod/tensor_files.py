@@ -20,6 +20,10 @@ CHECKPOINT_1_NAMES = {
 }
 
 
+class DamagedError(DaodError):
+    """A file is cut short, or is no safetensors file."""
+
+
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors of any safetensors file, memory-mapped, and its metadata."""
     if not path.is_file():
@@ -28,7 +32,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         with safe_open(path, "pt") as file:
             return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
-        raise DaodError(f"{path}: is not a whole safetensors file: {error}") from error
+        raise DamagedError(f"{path}: is not a whole safetensors file: {error}") from error
 
 
 def save(path: Path, kind: str, tensors: Mapping[str, Tensor], **details: Any) -> None:

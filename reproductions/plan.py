@@ -89,16 +89,24 @@ class Planner:
             * _forward(settings, stage.views.crop, settings.head.samples)
         )
 
+    def _run(self, entry: Entry) -> Run | None:
+        """If anything may be done already. To tell takes the data and the weights."""
+        if self.sweep.data and (self.sweep.out / "stages").exists():
+            with suppress(DaodError):
+                if isinstance(run := self.sweep.run_of(entry), Run) and run.checkpoints:
+                    return run
+        return None
+
     def items(self, entry: Entry) -> Iterator[Item]:
         """What `entry` adds to those before it."""
         sweep, stages = self.sweep, entry.method.stages()
         settings = dataclasses.replace(entry.method.detector(), classes=entry.scenario.classes)
-        run = sweep.run_of(entry) if sweep.data and (sweep.out / "stages").exists() else None
+        run = self._run(entry)
         place = entry.scenario.name if sweep.options.data_root or not sweep.options.stand_in else None
         origin, (training, testing) = (place, entry.row.oracle, entry.translated, entry.seed), self._images(entry)
         trunk = tuple(stage for stage in stages if stage.solver.layer_rates != FROZEN_DETECTOR)
         for index, stage in enumerate(stages):
-            checkpoint = run.checkpoints[index] if isinstance(run, Run) else None
+            checkpoint = run.checkpoints[index] if run else None
             state = (
                 "to do" if not (checkpoint and checkpoint.exists()) else "done" if is_finished(checkpoint) else "begun"
             )
@@ -115,16 +123,14 @@ class Planner:
                 size = _model_bytes(settings) * (1 if stage.steps.stop == stage.schedule else 3)  # with the optimiser
                 yield Item(f"{entry}: {stage.name}", len(stage.steps), self._training(stage, settings), size, state)
         if self._new(origin, trunk, "test"):
-            done = (
-                isinstance(run, Run) and measuring.detections_file(run, sweep.data[entry.scenario.name].test).exists()
-            )
+            done = run and measuring.detections_file(run, sweep.data[entry.scenario.name].test).exists()
             work = testing * _forward(settings, None, settings.rpn.test_proposals[1])
             yield Item(f"{entry}: testing", None, work, 0, "done" if done else "to do")
 
 
 def describe_plan(sweep: Sweep) -> str:
     """Data is read if it is there, to tell what is done. Without it, the official sets' sizes are assumed."""
-    if sweep.options.names_data or (sweep.out / "demo-data").exists():
+    if sweep.options.stand_in or (sweep.out / "stages").exists():
         with suppress(DaodError):
             sweep.open_data()
     planner, machine = Planner(sweep), sweep.options.machine

@@ -1,35 +1,104 @@
+"""Runs the manual's examples and commands as they are written, on tiny networks and a few steps."""
+
 import re
+import shlex
+import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torchvision
+from safetensors.torch import load_file
 
+import daod.cli
 import daod_kernels
+import reproductions.cli
+from daod.detector.settings import CLIP_WEIGHTS, SMALL_CONVNEXT, VGG16_WEIGHTS
+from daod.methods import Method
+from reproductions import verdicts
 from tests import trees
 
-DOCS = Path(__file__).parents[1] / "docs"
+ROOT = Path(__file__).parents[1]
+PROGRAMS = {"daod": daod.cli.main, "daod-reproduce": reproductions.cli.main}
+NOX = "nox -s reproduce-"
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
 
 
 def run_examples(page):
-    names = {}
-    for block in re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.S):
+    names = {"__name__": __name__}
+    for block in blocks(page, "python"):
         exec(block, names)
     return names
 
 
+@pytest.fixture
+def run_commands(command, shapes, weights, tmp_path, monkeypatch):
+    """In a folder that holds what the manual's commands name."""
+    monkeypatch.chdir(tmp_path)
+    for name, role in (("labelled", "source"), ("labelled-target", "test")):
+        shutil.copytree(shapes[role], name)
+    shutil.copytree(shapes["target"] / "images", "unlabelled")
+    published = {SMALL_CONVNEXT: "teacher", VGG16_WEIGHTS: "rpa", CLIP_WEIGHTS: "dapro"}
+    real = Method.recipe
+    monkeypatch.setattr(
+        Method,
+        "recipe",
+        lambda m, classes: real(
+            replace(m, scale="demo", steps=3, weights=weights[published[replace(m, scale="demo").usual_weights]]),
+            classes,
+        ),
+    )
+    monkeypatch.setattr(verdicts, "RESAMPLES", 5)
+
+    def run(page):
+        """Gives what each command printed. Those that need the papers' own data sets only plan."""
+        lines = "".join(blocks(page, "sh")).replace("\\\n", "").replace(NOX, "daod-reproduce ").replace(" -- ", " ")
+        printed = []
+        for program, *args in filter(None, (shlex.split(line, comments=True) for line in lines.splitlines())):
+            if program in PROGRAMS:
+                status, out, said = command(PROGRAMS[program], *args, *["--plan"] * ("--data-root" in args))
+                assert status == 0, said
+                printed.append(out)
+        return printed
+
+    return run
+
+
+def test_the_readme(run_commands):
+    assert len(run_commands("README.md")) == 3
+    assert Path("found/detections.json").exists()
+
+
+def test_the_adapting_page(run_commands):
+    assert "AP50" in run_commands("docs/adapting.md")[-1]
+    names = run_examples("docs/adapting.md")
+    assert set(names["names"]) <= set(names["classes"]) == set(names["scores"]["classes"])
+    assert names["boxes"].shape == (len(names["labels"]), 4)
+    plain, matched = (load_file(f"{name}-run/model.safetensors")["rpn.conv.weight"] for name in ("python", "matched"))
+    assert not plain.equal(matched)
+
+
+def test_the_reproducing_page(run_commands):
+    assert ["are left" in out for out in run_commands("docs/reproducing.md")] == [True, True, False]
+
+
 def test_the_kernels_page(monkeypatch):
     monkeypatch.setattr(torchvision.ops.poolers, "roi_align", None)
-    names = run_examples("kernels.md")
+    names = run_examples("docs/kernels.md")
     assert (names["pooled"].shape, names["logits"].shape) == ((2, 64, 7, 7), (4, 2, 9))
     assert names["maps"].grad.any()
     assert torchvision.ops.poolers.roi_align is daod_kernels.roi_align
 
 
-def test_the_data_page(tmp_path, monkeypatch):
-    monkeypatch.chdir(trees.coco(tmp_path))
-    trees.write(
-        tmp_path / "detections.json", '[{"image_id": 1, "category_id": 1, "bbox": [10, 5, 20, 20], "score": 1}]'
-    )
-    names = run_examples("data.md")
+def test_the_data_page(run_commands, tmp_path, monkeypatch):
+    daod.train("labelled", out="run", method="source-only")
+    trees.write(tmp_path / "detections.json", "[]")
+    assert len(run_commands("docs/data.md")) == 3
+    monkeypatch.chdir(trees.coco(tmp_path / "cars"))
+    trees.write(Path("detections.json"), '[{"image_id": 1, "category_id": 1, "bbox": [10, 5, 20, 20], "score": 1}]')
+    names = run_examples("docs/data.md")
     assert names["scores"]["ap50"] == pytest.approx(25)
     assert names["interval"].tolist() == [0, 50]

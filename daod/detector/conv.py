@@ -4,6 +4,7 @@ F(4×4, 3×3) (Lavin and Gray, 2016) turns each 6×6 tile into 4×4 outputs with
 place of 144, as 36 matrix products. It agrees with the direct form to about 3e-6. cuDNN makes this choice itself.
 """
 
+import itertools
 from typing import Any, Self
 
 import torch
@@ -42,44 +43,51 @@ def _blocks(image: Tensor) -> Tensor:
 
 
 class Winograd(torch.autograd.Function):
-    """A padded 3×3 convolution. The backward pass is the same chain of matrix products, transposed."""
+    """A padded 3×3 convolution. The backward pass is the same chain of matrix products, transposed.
+
+    Both go through a band of tile rows at a time, which stays in the cache. Each band reads all the filters.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, filters: Tensor) -> Tensor:
         count, channels, height, width = ctx.shape = x.shape
+        rows = ctx.rows = 4 * max(BAND_TILES, 2 * channels) // (count * width) + 1
         padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1 + -width % 4, 1, 1 + -height % 4))
-        output = x.new_empty(count, padded.shape[1] - 2, padded.shape[2] - 2, len(weight))
-        # Where the tiles need not be kept, a band of them at a time stays in the cache.
-        rows = height if ctx.needs_input_grad[1] else BAND_TILES * 4 // (count * width) + 1
+        output, kept = x.new_empty(count, padded.shape[1] - 2, padded.shape[2] - 2, len(weight)), []
         for band, blocks in zip(_tiles(padded).split(rows, 3), _blocks(output).split(rows, 3), strict=True):
             tiles = (INPUT @ band.reshape(36, -1)).view(36, -1, channels)
+            kept += [tiles] * ctx.needs_input_grad[1]
             products = tiles @ filters.mT
             if bias is not None:
                 products[7] += bias  # every output of a tile takes product (1, 1) once
             blocks.copy_((OUTPUT @ products.view(36, -1)).view(blocks.shape))
-        ctx.save_for_backward(tiles if ctx.needs_input_grad[1] else None, filters)
+        ctx.save_for_backward(filters, *kept)
         return output[:, :height, :width].permute(0, 3, 1, 2).contiguous(memory_format=torch.channels_last).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        tiles, filters = ctx.saved_tensors
-        count, channels, height, width = ctx.shape
+        (filters, *tiles), (count, channels, height, width) = ctx.saved_tensors, ctx.shape
         whole = grad.permute(0, 2, 3, 1)
         if height % 4 or width % 4:
             whole = F.pad(whole, (0, 0, 0, -width % 4, 0, -height % 4))
-        products = (OUTPUT.T @ _blocks(whole).reshape(16, -1)).view(36, -1, grad.shape[1])
-        grad_x = grad_weight = None
-        if ctx.needs_input_grad[0]:
-            padded = grad.new_zeros(count, whole.shape[1] + 2, whole.shape[2] + 2, channels)
-            into = _tiles(padded)
-            parts = (INPUT.T @ (products @ filters).view(36, -1)).view(into.shape)
-            for rows in (slice(0, 4), slice(4, 6)):  # tiles overlap, but no two of these four parts do
-                for columns in (slice(0, 4), slice(4, 6)):
-                    into[rows, columns].add_(parts[rows, columns])
-            grad_x = padded[:, 1 : height + 1, 1 : width + 1].permute(0, 3, 1, 2)
-        if ctx.needs_input_grad[1]:
-            grad_weight = (FILTER.T @ (products.mT @ tiles).view(36, -1)).T.reshape(-1, channels, 3, 3)
-        return grad_x, grad_weight, products[7].sum(0) if ctx.needs_input_grad[2] else None, None
+        padded = grad.new_zeros(count, whole.shape[1] + 2, whole.shape[2] + 2, channels * ctx.needs_input_grad[0])
+        grad_filters, bands = torch.empty_like(filters), _tiles(padded).split(ctx.rows, 3)
+        for number, blocks in enumerate(_blocks(whole).split(ctx.rows, 3)):
+            products = (OUTPUT.T @ blocks.reshape(16, -1)).view(36, -1, grad.shape[1])
+            if ctx.needs_input_grad[0]:
+                parts = (INPUT.T @ (products @ filters).view(36, -1)).view(bands[number].shape)
+                for part in itertools.product(
+                    (slice(0, 4), slice(4, 6)), repeat=2
+                ):  # tiles overlap; these parts do not
+                    bands[number][part].add_(parts[part])
+            if tiles:
+                grad_filters.baddbmm_(products.mT, tiles[number], beta=min(number, 1))
+        return (
+            padded[:, 1 : height + 1, 1 : width + 1].permute(0, 3, 1, 2) if ctx.needs_input_grad[0] else None,
+            (grad_filters.view(36, -1).T @ FILTER).view(-1, channels, 3, 3) if tiles else None,
+            whole.sum((0, 1, 2)) if ctx.needs_input_grad[2] else None,
+            None,
+        )
 
 
 class Conv(nn.Conv2d):
@@ -120,7 +128,7 @@ class Conv(nn.Conv2d):
         return self._kept[1]
 
     def _winograd_pays(self, x: Tensor) -> bool:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):  # its transforms need float32
             return False
         if self.kernel_size != (3, 3) or self.stride != (1, 1) or not x.is_cpu or x.dtype != torch.float32:
             return False

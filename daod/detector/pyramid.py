@@ -1,4 +1,4 @@
-"""A feature pyramid (Lin et al., 2017) on timm's ConvNeXt: the default method's detector.
+"""A feature pyramid on timm's ConvNeXt: the default method's detector.
 
 ConvNeXt has no batch norm, so it trains on a few crops at a time, and keeps no statistics of one domain.
 """

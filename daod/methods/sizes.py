@@ -7,9 +7,7 @@ import numpy as np
 
 from daod.data import Dataset, Kind
 
-SMALL_OBJECT = 20  # pixels: the side that images are resized to give the smallest tenth of the objects
 MAX_ZOOM = 2.0
-MIN_SHORT_SIDE = 224
 MAX_ELONGATION = 4  # images up to this many times as long as they are wide keep the short side's length
 CROP_MULTIPLE = 32
 
@@ -40,9 +38,9 @@ class Sizes:
             width=width, height=height, small=max(small, 1), large=max(large, 1), ratios=tuple(ratios.tolist())
         )
 
-    def zoom(self, pixels: int) -> float:
-        """The factor to resize by, where an image may have at most `pixels`."""
-        wanted = max(SMALL_OBJECT / self.small, MIN_SHORT_SIDE / min(self.width, self.height))
+    def zoom(self, object_side: int, short_side: int, pixels: int) -> float:
+        """The factor that gives small objects and the image at least these sides, as far as `pixels` allows."""
+        wanted = max(object_side / self.small, short_side / min(self.width, self.height))
         return min(wanted, MAX_ZOOM, math.sqrt(pixels / (self.width * self.height)))
 
     def sides(self, zoom: float) -> tuple[int, int]:

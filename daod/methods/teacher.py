@@ -28,8 +28,8 @@ class Budget:
     lengths: tuple[int, int]
     """Of the burn-in and of the self-training."""
     batch: int
-    pixels: int
-    """The most that a resized image may have."""
+    resolution: tuple[int, int, int]
+    """The side wanted for small objects, the least short side of an image, and its most pixels."""
     crop_pixels: int | None
     strides: tuple[int, ...]
     channels: int
@@ -42,7 +42,7 @@ _SHORT = Budget(
     weights=SMALL_CONVNEXT,
     lengths=(1500, 1500),
     batch=2,
-    pixels=600_000,
+    resolution=(20, 256, 600_000),
     crop_pixels=320 * 192,
     strides=(8, 16, 32),
     channels=96,
@@ -54,14 +54,20 @@ _SHORT = Budget(
 )
 BUDGETS = {
     "demo": replace(
-        _SHORT, lengths=(100, 100), pixels=192 * 128, crop_pixels=None, channels=32, regions=32, proposals=50
+        _SHORT,
+        lengths=(100, 100),
+        resolution=(20, 128, 192 * 128),
+        crop_pixels=None,
+        channels=32,
+        regions=32,
+        proposals=50,
     ),
     "small": _SHORT,
     "paper": Budget(
         weights=LARGE_CONVNEXT,
         lengths=(10_000, 20_000),
         batch=4,
-        pixels=2048 * 1024,
+        resolution=(32, 600, 2048 * 1024),
         crop_pixels=1024 * 640,
         strides=(4, 8, 16, 32),
         channels=256,
@@ -87,7 +93,7 @@ class Teacher(method.Method):
 
     def detector(self) -> DetectorSettings:
         budget = BUDGETS[self.scale]
-        zoom, count = self.sizes.zoom(budget.pixels), budget.proposals
+        zoom, count = self.sizes.zoom(*budget.resolution), budget.proposals
         short_side, long_side = self.sizes.sides(zoom)
         rpn = RpnSettings(
             anchor_sizes=self.sizes.anchors(zoom, 2 * len(budget.strides)),
@@ -108,12 +114,12 @@ class Teacher(method.Method):
 
     def stages(self) -> tuple[Stage, ...]:
         budget, detector = BUDGETS[self.scale], self.detector()
-        early, late = self.lengths(*budget.lengths)
+        (early, late), zoom = self.lengths(*budget.lengths), self.sizes.zoom(*budget.resolution)
         views = ViewSettings(
             batch=budget.batch,
-            short_sides=tuple(round(detector.short_side * zoom) for zoom in ZOOMS),
+            short_sides=tuple(round(detector.short_side * factor) for factor in ZOOMS),
             long_side=round(detector.long_side * ZOOMS[-1]),
-            crop=self.sizes.crop(self.sizes.zoom(budget.pixels), budget.crop_pixels) if budget.crop_pixels else None,
+            crop=self.sizes.crop(zoom, budget.crop_pixels) if budget.crop_pixels else None,
         )
         supervised: tuple[TechniqueSettings, ...] = (Augmented(), Supervised(), Averaged())
         whole = Stage(

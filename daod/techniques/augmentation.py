@@ -21,7 +21,7 @@ ERASE = v2.RandomErasing(0.5, scale=(0.01, 0.08), value=128)
 
 
 def masked(image: Tensor, block: int, fraction: float) -> Tensor:
-    """With about `fraction` of its square blocks grey, which the rest must make up for (Hoyer et al., 2023)."""
+    """With about `fraction` of its square blocks grey, which the rest must make up for."""
     height, width = image.shape[1:]
     hidden = torch.rand(1, 1, height // block + 1, width // block + 1, device=image.device) < fraction
     return image.masked_fill(F.interpolate(hidden.float(), scale_factor=block)[0, :, :height, :width].bool(), 128)

@@ -20,6 +20,7 @@ from daod.detector.clip import ClipHead
 from daod.detector.faster_rcnn import FasterRcnn
 from daod.detector.pretrained import locate, pretrained_detector, pretrained_text_encoder
 from daod.detector.weights import load_model
+from daod.errors import DaodError
 from daod.machine import Machine
 from daod.progress import duration, say
 from daod.training.loop import Trainer
@@ -156,7 +157,10 @@ class Run:
         if first < 0:
             detector, first = self.start(), 0
         else:
-            state, header = tensor_files.load(paths[first], "checkpoint")
+            try:
+                state, header = tensor_files.load(paths[first], "checkpoint")
+            except tensor_files.DamagedError as error:
+                raise DaodError(f"{error}. Delete it, and its stage is trained again from the one before") from error
             detector = load_model(paths[first], self.machine)
             first, resume_at = (first + 1, None) if header["finished"] else (first, header["next_step"])
         with ThreadPoolExecutor(self.machine.loader_threads()) as pool:

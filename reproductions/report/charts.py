@@ -5,9 +5,9 @@ import warnings
 from typing import Any
 
 import matplotlib
-from cycler import cycler
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 COLOURS = matplotlib.color_sequences["tab10"]
 STYLE: Any = {

@@ -92,6 +92,6 @@ def test_d1_a_target_without_pseudo_labels_still_trains(last_stage):
 def test_sizes_follow_the_data(image, box, short_side, ratio, tmp_path):
     sample = Sample(0, tmp_path, *image, np.array([[0.0, 0, *box]]), np.zeros(1, int), np.zeros(1, int))
     sizes = Sizes.of(Dataset(tmp_path, "", [sample], ("thing",)))
-    zoom = sizes.zoom(600_000)
+    zoom = sizes.zoom(20, 224, 600_000)
     assert (sizes.sides(zoom)[0], sizes.ratios) == (short_side, (ratio,) * 3)
     assert sizes.anchors(zoom, 6)[0] <= zoom * np.sqrt(np.prod(box)) <= sizes.anchors(zoom, 6)[-1]
