@@ -105,12 +105,10 @@ class Adaptation:
 
     def _compare(self, run: "Run", model: "Model") -> None:
         from daod.comparison import write_comparison
-        from daod.detector.weights import load_model
-        from daod.model import Model
 
         first, page = run.checkpoints[0], self.out / COMPARISON
         if len(run.checkpoints) > 1 and first.exists() and not page.exists():
-            write_comparison(page, Model(load_model(first, self.machine)), model, run.target, run.recipe.stages[0].name)
+            write_comparison(page, run, model)
             say(f"Wrote {page}, which shows target images before and after adaptation")
 
     def train(self, datasets: tuple[Dataset, Dataset] | None = None) -> "Model":

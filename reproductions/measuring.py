@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,8 @@ from daod.detector.weights import load_model
 from daod.evaluation import Variant, detect
 from daod.scoring import Matches, Results
 from daod.scoring.voc import THRESHOLDS, recalled
-from daod.training.runs import Run, is_finished
+from daod.training.checkpoints import is_finished, read_checkpoint
+from daod.training.runs import Run
 from daod.training.solver import FROZEN_DETECTOR
 from reproductions.tables import AP, AP75, MEAN, RECALL, TRUE_BOXES
 
@@ -38,6 +40,8 @@ class Measurement:
     """For each true object, whether a proposal covers it."""
     model: Path
     """Relative to the output folder."""
+    stages: tuple[Mapping[str, Any], ...] = ()
+    """The `hardware` that each stage ended on, and its `seconds`."""
 
     def value(self, column: str, eleven_point: bool, weights: np.ndarray | None = None) -> float:
         """NaN for a class without objects. `weights` says how often each image counts."""
@@ -101,7 +105,11 @@ def stored_results(run: Run, test: Dataset) -> dict[str, Results]:
 def measurement(run: Run, test: Dataset) -> Measurement:
     results = stored_results(run, test)
     matches = {name: Matches(test, found) for name, found in results.items() if name in VARIANTS}
-    return Measurement(matches, recalled(test, results["proposals"]), run.checkpoints[-1].relative_to(run.folder))
+    headers = (read_checkpoint(path)[1] for path in run.checkpoints if path.exists())
+    stages = tuple({fact: header[fact] for fact in ("hardware", "seconds")} for header in headers)
+    return Measurement(
+        matches, recalled(test, results["proposals"]), run.checkpoints[-1].relative_to(run.folder), stages
+    )
 
 
 def export_proposals(run: Run, test: Dataset, path: Path) -> None:

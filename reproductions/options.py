@@ -36,7 +36,7 @@ class Options:
     preset: Literal["paper", "released-code"] = "paper"
     """Whose settings to take, where the authors' code differs from their paper."""
     scale: Literal["demo", "small", "paper"] | None = None
-    """By default `demo` without data; with data, `paper` on a GPU and `small` on a CPU."""
+    """By default `demo` without data; with data, `paper` on a GPU or Slurm and `small` on a CPU."""
     data_root: Path | None = None
     """The folder that the papers' own data sets are unpacked in."""
     source: Path | None = None
@@ -82,6 +82,11 @@ class Options:
     @property
     def names_data(self) -> bool:
         return bool(self.data_root or self.stand_in)
+
+    def usual_scale(self) -> Literal["demo", "small", "paper"]:
+        if not self.names_data:
+            return "demo"
+        return "paper" if self.parallel.slurm_partition else self.machine.default_scale()
 
     def reading(self, papers: ReadOptions | None = None) -> ReadOptions:
         usual = papers or ReadOptions(rename=self.rename)

@@ -17,7 +17,8 @@ from daod.errors import DaodError
 from daod.progress import duration
 from daod.techniques.prompts import Prompts
 from daod.techniques.region_store import view_bytes
-from daod.training.runs import Run, is_finished
+from daod.training.checkpoints import is_finished
+from daod.training.runs import Run
 from daod.training.solver import FROZEN_DETECTOR
 from daod.training.stage import Stage
 from reproductions import demo_data, measuring

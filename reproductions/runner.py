@@ -37,7 +37,7 @@ class Reproduction:
             "steps": options.steps,
             "preset": options.preset,
             "settings_of": options.settings_of,
-            "precision": "bfloat16" if options.machine.mixes_precision() else "float32",
+            "precision": options.machine.precision,
             "seeds": list(range(options.seeds)),
             "weights": options.weights and Path(options.weights).name,
             "data": {name: data.record() for name, data in sweep.data.items() if self.runs},
@@ -92,7 +92,8 @@ class Reproduction:
             if judge and claim.scenario in (None, scenario.name)
         ]
         results = {"format": results_file.FORMAT, "settings": self._settings(), "cells": cells, "claims": claims}
-        results["hardware"] = self.options.machine.describe() if self.runs else None
+        hardware = {stage["hardware"] for measured in self._measured.values() for stage in measured.stages}
+        results["hardware"] = "; ".join(sorted(hardware)) or None
         results["seconds"] = round(time.monotonic() - self.started)
         write_json(self.path, results)
         return results

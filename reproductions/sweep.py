@@ -39,7 +39,7 @@ class Entry:
 class Sweep:
     def __init__(self, options: Options) -> None:
         self.options, self.paper = options, PAPERS[options.paper]
-        self.scale = options.scale or (options.machine.default_scale() if options.names_data else "demo")
+        self.scale = options.scale or options.usual_scale()
         self.out = options.out or Path("runs", f"{self.paper.name}-{self.scale}")
         known = {str(table.number): table for table in self.paper.tables}
         asked = [*options.tables, *filter(None, [options.settings_of and str(options.settings_of)])]

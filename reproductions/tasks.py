@@ -15,7 +15,8 @@ from daod.data import Dataset
 from daod.errors import DaodError
 from daod.machine import keep_freed_memory
 from daod.progress import say
-from daod.training.runs import Run, is_finished
+from daod.training.checkpoints import is_finished
+from daod.training.runs import Run
 from daod.training.solver import FROZEN_DETECTOR
 from reproductions import measuring
 from reproductions.options import Jobs

@@ -59,6 +59,7 @@ def _measured(paper: Paper, runs: Sequence[Measurement], column: str) -> dict[st
         }
         found |= {name: float(np.mean(values)) for name, values in other.items() if values}
         found["models"] = [run.model.as_posix() for run in runs]
+        found["training_seconds"] = [round(sum(stage["seconds"] for stage in run.stages)) for run in runs]
     return found
 
 

@@ -10,7 +10,7 @@ SHOWN_SCORE = 0.5
 
 
 def caption(image: Image.Image, corner: tuple[float, float], text: str, colour: tuple[int, ...]) -> None:
-    font = ImageFont.load_default(max(11, image.width // 70))
+    font = ImageFont.load_default(max(11, image.width // 55))
     place = (corner[0], max(corner[1], font.getbbox("Ag")[3] + 2))
     ImageDraw.Draw(image).text(place, " ".join(text.split()), colour, font, "ld", stroke_width=1, stroke_fill="black")
 

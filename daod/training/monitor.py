@@ -2,26 +2,25 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from PIL import Image
 from torchvision.ops import box_iou
 from torchvision.transforms.v2.functional import to_pil_image
 
 from daod import processes
 from daod.data.drawing import draw_detections
 from daod.detector.faster_rcnn import FOREGROUND_IOU
-from daod.errors import DaodError
 from daod.progress import say
 from daod.training.stage import Context, Step
 from daod.training.views import start_pass
 
 if TYPE_CHECKING:
-    from torch.utils.tensorboard import SummaryWriter
+    from daod.training.events import EventFile
 
 MAX_WINDOW = 50  # steps that a logged point averages
 PICTURE_WINDOWS = 10
@@ -45,25 +44,18 @@ class Monitor:
         self.history = torch.full((len(context.stage.steps),), torch.nan)
         """Each step's loss."""
         self._window = min(context.stage.part(0.02), MAX_WINDOW)
-        self._writer: SummaryWriter | None = None
+        self._events: EventFile | None = None
         self._losses: list[Mapping[str, float]] = []
         self._counts: Counter[str] = Counter()
         self._labels: Counter[int] = Counter()
         self._bad_steps: Counter[str] = Counter()
         self._since, self._mean_loss = time.monotonic(), 0.0
 
-    @contextmanager
-    def writing(self, folder: Path, first_step: int) -> Iterator[None]:
-        """Points that an earlier, killed run logged from `first_step` on are replaced."""
-        if processes.first() and self.context.stage.steps:
-            from torch.utils.tensorboard import SummaryWriter
+    def log_to(self, folder: Path, first_step: int) -> None:
+        from daod.training.events import EventFile  # protobuf, which a trainer alone does not need
 
-            self._writer = SummaryWriter(str(folder), purge_step=first_step)
-        try:
-            yield
-        finally:
-            if self._writer:
-                self._writer.close()
+        if processes.first() and self.context.stage.steps:
+            self._events = EventFile(folder, first_step)
 
     def note(self) -> str:
         return f"loss {self._mean_loss:.3f}"
@@ -95,7 +87,10 @@ class Monitor:
             classes = enumerate(self.context.detector.settings.classes)
             points |= {f"pseudo_labels_per_image/{name}": self._labels[label] / images for label, name in classes}
             self._watch(NO_LABELS, not self._labels)
-        self._write(number, points)
+        if self._events:
+            self._events.add_numbers(number, points)
+            if self._counts["objects"] and (number + 1) % (PICTURE_WINDOWS * self._window) == 0:
+                self._events.add_picture(number, "detections", self._picture(number))
         self._losses, self._counts, self._labels, self._since = [], Counter(), Counter(), time.monotonic()
 
     def _watch(self, warning: str, bad: bool, **facts: float) -> None:
@@ -104,23 +99,12 @@ class Monitor:
         if before < PATIENCE <= steps:
             say(warning.format(steps=steps, **facts))
 
-    def _write(self, number: int, points: Mapping[str, float]) -> None:
-        if not self._writer:
-            return
-        try:
-            for name, value in points.items():
-                self._writer.add_scalar(name, value, number)
-            if self._counts["objects"] and (number + 1) % (PICTURE_WINDOWS * self._window) == 0:
-                self._writer.add_image("detections", self._picture(number), number, dataformats="HWC")
-        except OSError as error:
-            raise DaodError(f"{self._writer.log_dir}: cannot be written: {error}") from error
-
     @torch.no_grad()
-    def _picture(self, number: int) -> np.ndarray:
+    def _picture(self, number: int) -> Image.Image:
         context, detector = self.context, self.context.detector.eval()
         step = Step(context, context.own_batches(range(number, number + 1))[-1])
         example = (step.target_examples if context.stage.uses_target else step.source_examples)[0]
         (found,) = start_pass(detector, [example]).detections()
         detector.train()
         columns = (column.cpu().numpy() for column in found)
-        return np.asarray(draw_detections(to_pil_image(example.image), *columns, classes=detector.settings.classes))
+        return draw_detections(to_pil_image(example.image), *columns, classes=detector.settings.classes)

@@ -18,7 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import daod
 from daod import tensor_files
 from daod.machine import Machine
-from daod.training import monitor, runs
+from daod.training import checkpoints, monitor
 from daod.training.loop import Trainer
 from tests.daod.training.test_runs import same
 
@@ -64,7 +64,7 @@ def test_a_full_disk_is_named_and_keeps_the_last_checkpoint(make_run, monkeypatc
         if len(saves) == 3:
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(runs, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(checkpoints, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(tensor_files, "save_file", filling)
     with pytest.raises(daod.DaodError, match=r"checkpoint\.safetensors: cannot be written: .*No space left"):
         run.train("test")

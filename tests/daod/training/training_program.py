@@ -9,16 +9,16 @@ import torch
 from daod import processes, tensor_files
 from daod.cli import main
 from daod.techniques import prototypes
-from daod.training import runs
+from daod.training import checkpoints
 
 
 def killed():
     """Saves at every step, and dies while it writes the second stage's second checkpoint."""
-    real, runs.CHECKPOINT_SECONDS = tensor_files.save_file, 0
+    real, checkpoints.CHECKPOINT_SECONDS = tensor_files.save_file, 0
 
     def save(tensors, path, metadata):
         real(tensors, path, metadata)
-        if path.parent.name.startswith("teacher") and (path.parent / runs.CHECKPOINT).exists():
+        if path.parent.name.startswith("teacher") and (path.parent / checkpoints.CHECKPOINT).exists():
             os.truncate(path, 999)
             os.kill(os.getpid(), signal.SIGKILL)
 
