@@ -107,7 +107,7 @@ class Adaptation:
         from daod.comparison import write_comparison
 
         first, page = run.checkpoints[0], self.out / COMPARISON
-        if len(run.checkpoints) > 1 and first.exists() and not page.exists():
+        if len(run.checkpoints) > 1 and run.recipe.stages[-1].uses_target and first.exists() and not page.exists():
             write_comparison(page, run, model)
             say(f"Wrote {page}, which shows target images before and after adaptation")
 

@@ -16,7 +16,7 @@ from daod.training.stage import Stage, TechniqueSettings
 from daod.training.views import ViewSettings
 
 ZOOMS = (0.75, 0.87, 1.0, 1.15, 1.33)
-LOOK = Histograms(chance=0.3)  # it helps in some domains and harms in others, so most images keep their own
+LOOK = Histograms(chance=0.3, min_brightness=0.5)
 FROZEN_STEM = (("backbone.stem.", 0.0), ("backbone.stages.0.", 0.0))
 
 
@@ -40,7 +40,7 @@ class Budget:
 
 _SHORT = Budget(
     weights=SMALL_CONVNEXT,
-    lengths=(1500, 1500),
+    lengths=(2400, 2400),
     batch=2,
     resolution=(20, 256, 600_000),
     crop_pixels=320 * 192,
@@ -122,18 +122,16 @@ class Teacher(method.Method):
             crop=self.sizes.crop(zoom, budget.crop_pixels) if budget.crop_pixels else None,
         )
         supervised: tuple[TechniqueSettings, ...] = (Augmented(), Supervised(), Averaged())
-        whole = Stage(
-            name="source-only",
-            steps=range(early + late),
-            schedule=early + late,
+        steps = range(early + late)
+        burn_in = Stage(
+            name="burn-in",
+            steps=steps[:early],
+            schedule=len(steps),
             solver=budget.solver,
             views=views,
             techniques=supervised,
         )
         if not self.adapt:
-            return (whole,)
+            return burn_in, replace(burn_in, name="source-only", steps=steps[early:])
         adapting = (*filter(None, [self.histograms]), *supervised, self.distilled, *filter(None, [self.prototypes]))
-        return (
-            replace(whole, name="burn-in", steps=whole.steps[:early]),
-            replace(whole, name="teacher", steps=whole.steps[early:], techniques=adapting),
-        )
+        return burn_in, replace(burn_in, name="teacher", steps=steps[early:], techniques=adapting)

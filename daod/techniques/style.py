@@ -7,6 +7,7 @@ from torch import Tensor
 
 from daod import processes
 from daod.training.stage import Context, Step, Technique, TechniqueSettings
+from daod.training.views import Example
 
 
 def histogram_table(image: Tensor, reference: Tensor) -> Tensor:
@@ -16,6 +17,10 @@ def histogram_table(image: Tensor, reference: Tensor) -> Tensor:
         for some in (image, reference)
     )
     return torch.searchsorted(other.cumsum(1), own.cumsum(1) - own / 2).clamp_max(255).to(torch.uint8)
+
+
+def _brightness(example: Example) -> Tensor:
+    return example.uncropped[:, ::8, ::8].float().mean()
 
 
 def statistics(maps: Tensor) -> Tensor:
@@ -39,6 +44,8 @@ class Histograms(TechniqueSettings):
 
     chance: float = 1.0
     """That an image is changed."""
+    min_brightness: float = 0.0
+    """A target image darker than this share of the source's is not imitated: a tone curve adds no lamps to a scene."""
 
     def build(self, context: Context) -> Technique:
         return HistogramTransfer(context, self)
@@ -47,12 +54,12 @@ class Histograms(TechniqueSettings):
 class HistogramTransfer(Technique):
     def __init__(self, context: Context, settings: Histograms) -> None:
         super().__init__(context)
-        self.chance = settings.chance
+        self.settings = settings
 
     def prepare(self, step: Step) -> None:
-        images = list(step.source.images)
+        images, chance, floor = list(step.source.images), self.settings.chance, self.settings.min_brightness
         for slot, (source, target) in enumerate(zip(step.source_examples, step.target_examples, strict=True)):
-            if self.chance == 1 or torch.rand(()) < self.chance:
+            if (chance == 1 or torch.rand(()) < chance) and _brightness(target) >= floor * _brightness(source):
                 # Whole images give the map: a crop of sky would flatten a street.
                 table, image = histogram_table(source.uncropped, target.uncropped), images[slot]
                 images[slot] = table.to(image.device).gather(1, image.flatten(1).long()).view(image.shape)

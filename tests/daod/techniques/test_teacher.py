@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from safetensors.torch import load_file
 
 from daod.data import Dataset, Sample
 from daod.methods import Sizes
+from daod.methods.teacher import LOOK
 from daod.techniques.averaging import MovingAverage
 from daod.techniques.distillation import Distilled
 from daod.training.stage import Step
@@ -30,9 +32,20 @@ def test_the_average_goes_on_through_the_stages_and_is_the_model(make_run):
 
 
 def test_source_only_has_the_same_recipe_without_the_target(make_run):
-    (alone,), (burn_in, teaching) = (make_run("teacher", adapt=adapt).recipe.stages for adapt in (False, True))
-    assert (alone.steps, alone.solver, alone.views) == (range(teaching.steps.stop), burn_in.solver, burn_in.views)
-    assert alone.techniques == tuple(technique for technique in teaching.techniques if not technique.uses_target)
+    (first, alone), (burn_in, teaching) = (make_run("teacher", adapt=adapt).recipe.stages for adapt in (False, True))
+    without_target = tuple(technique for technique in teaching.techniques if not technique.uses_target)
+    assert (first, alone) == (burn_in, replace(teaching, name="source-only", techniques=without_target))
+
+
+@pytest.mark.parametrize(("dimming", "imitated"), [(1, True), (9, False)])
+def test_a_much_darker_target_is_not_imitated(dimming, imitated, last_stage):
+    trainer = last_stage("teacher", histograms=replace(LOOK, chance=1))
+    step = Step(trainer.context, 4)
+    step.target_examples = [
+        example._replace(uncropped=example.uncropped // dimming) for example in step.target_examples
+    ]
+    trainer.techniques["Histograms"].prepare(step)
+    assert torch.equal(step.source.images[0], step.source_examples[0].image) != imitated
 
 
 def test_the_teacher_sees_the_target_as_it_is_and_the_student_does_not(last_stage):
