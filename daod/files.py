@@ -15,6 +15,16 @@ from daod.errors import DaodError
 MODEL = "model.safetensors"
 
 
+def model_file(path: Path) -> Path:
+    """`path`, or the model in the folder of a run."""
+    if path.is_dir() and not (path / MODEL).is_file():
+        cause = "its training has not ended" if (path / "stages").is_dir() else "it is not the folder of a run"
+        raise DaodError(f"{path}: holds no {MODEL}; {cause}")
+    if not path.exists():
+        raise DaodError(f"{path}: no such model file or folder")
+    return path / MODEL if path.is_dir() else path
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write, which then takes the place of `path`."""

@@ -32,7 +32,7 @@ class Machine:
             best = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
             name = best if self.device == "auto" else self.device
             probe = torch.zeros(1, 1, 1, 1, device=name)
-            roi_align(probe, probe.new_zeros(0, 5), 1, backend=self.kernels)
+            roi_align(probe, probe.new_zeros(0, 5), 1, backend=self.kernels).cpu()
         except (RuntimeError, AssertionError, ValueError) as error:
             raise DaodError(f"Cannot run with --device {self.device} --kernels {self.kernels}: {error}") from error
         return probe.device
@@ -58,7 +58,8 @@ class Machine:
         device = self.torch_device()
         if device.type == "cuda":
             return torch.cuda.get_device_name(device)
-        return f"{torch.get_num_threads()} CPU threads, {torch.backends.cpu.get_cpu_capability()}"
+        threads = torch.get_num_threads()
+        return f"{threads} CPU thread{'s' * (threads > 1)}, {torch.backends.cpu.get_cpu_capability()}"
 
 
 def keep_freed_memory() -> None:

@@ -6,6 +6,7 @@ from tyro.conf import Positional
 from daod.commands.running import JsonFlag, print_scores
 from daod.data import ReadOptions, open_dataset
 from daod.errors import DaodError
+from daod.files import model_file
 from daod.machine import Machine, keep_freed_memory
 from daod.scoring import write_results
 
@@ -27,13 +28,13 @@ class Evaluate:
     def run(self) -> None:
         if self.detections and self.detections.exists():
             raise DaodError(f"{self.detections}: exists already")
-        dataset = open_dataset(self.data, "test", self.reading)
+        model, dataset = model_file(self.model), open_dataset(self.data, "test", self.reading)
         from daod import processes
         from daod.detector.weights import load_model
         from daod.evaluation import evaluate
 
         keep_freed_memory()
-        detector = load_model(self.model, self.machine)
+        detector = load_model(model, self.machine)
         with processes.joined(detector.device):
             scores, results = evaluate(detector, dataset)
             if processes.first():

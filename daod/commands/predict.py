@@ -12,7 +12,7 @@ from daod.data import Dataset, open_dataset
 from daod.data.attachments import relative_names
 from daod.data.drawing import SHOWN_SCORE
 from daod.errors import DaodError
-from daod.files import owning
+from daod.files import model_file, owning
 from daod.machine import Machine, keep_freed_memory
 from daod.progress import say, track
 
@@ -70,6 +70,9 @@ class Predict:
         return results.count
 
     def run(self) -> None:
+        if not 0 <= self.min_score <= 1:
+            raise DaodError(f"--min-score must be from 0 to 1, not {self.min_score:g}")
+        model_file(self.model)  # before the images, which can take long to check
         keep_freed_memory()
         dataset = open_dataset(self.images)
         names = relative_names(dataset)

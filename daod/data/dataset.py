@@ -129,7 +129,8 @@ class Dataset:
         chosen = self.with_classes(classes)
         if not any(chosen.counts().values()):
             held = ", ".join(name for name, count in self.counts().items() if count) or "no labels"
-            raise DaodError(f"{self.path}: has no box of {', '.join(classes)} to score against; it has {held}")
+            wanted = ", ".join(classes) or "any class"
+            raise DaodError(f"{self.path}: has no box of {wanted} to score against; it has {held}")
         return chosen
 
     def unlabelled(self) -> Dataset:

@@ -11,7 +11,7 @@ from daod import tensor_files
 from daod.detector.faster_rcnn import FasterRcnn
 from daod.detector.settings import DetectorSettings
 from daod.errors import DaodError
-from daod.files import MODEL
+from daod.files import model_file
 from daod.machine import Machine
 
 
@@ -36,8 +36,7 @@ def save_model(detector: FasterRcnn, path: Path) -> None:
 
 def load_model(path: Path, machine: Machine) -> FasterRcnn:
     """The detector in a model file, a run's folder or a checkpoint, on the machine's device and in evaluation mode."""
-    path = path / MODEL if (path / MODEL).is_file() else path
-    tensors, header = tensor_files.load(path, "model", "checkpoint")
+    tensors, header = tensor_files.load(path := model_file(path), "model", "checkpoint")
     try:
         with torch.device("meta"):
             detector = FasterRcnn(DetectorSettings.from_json(header["settings"]), machine.kernels)

@@ -1,7 +1,7 @@
 """Detections of a whole data set, and COCO's results file."""
 
 from collections import Counter
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from daod.data.formats.coco import id_key
 from daod.data.label_files import read_json
 from daod.errors import DaodError
 from daod.files import write_json
+from daod.progress import say
 
 
 class Results(NamedTuple):
@@ -30,10 +31,14 @@ def as_xywh(corners: np.ndarray) -> list[list[float]]:
     return np.column_stack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).tolist()
 
 
+def _stem(name: object) -> str:
+    return name_key(PureWindowsPath(str(name)).stem)  # which parts folders at either slash
+
+
 def read_results(path: Path | str, truth: Dataset) -> Results:
     """A COCO results file. Its ids are the truth's own; a class may also be given by name.
 
-    A `file_name` or `category_name`, as `daod predict` writes them, counts before the id.
+    A row that names both its file and its class, as `daod predict` writes it, goes by those names.
     """
     rows = read_json(path := Path(path))
     rows = rows.get("annotations") if isinstance(rows, dict) else rows
@@ -42,16 +47,23 @@ def read_results(path: Path | str, truth: Dataset) -> Results:
     images = {id_key(sample.id): index for index, sample in enumerate(truth.samples)}
     labels: dict[int | str, int] = {name_key(name): label for label, name in enumerate(truth.classes)}
     labels |= {id_key(own): label for own, label in truth.category_ids.items()}
-    file_names = Counter(sample.path.name for sample in truth.samples)
-    ids = {sample.path.name: sample.id for sample in truth.samples if file_names[sample.path.name] == 1}
-    table = []
+    named: dict[str, list[int | str]] = {}
+    if any(isinstance(row, dict) and "category_name" in row for row in rows):
+        for sample in truth.samples:
+            named.setdefault(_stem(sample.path.name), []).append(id_key(sample.id))
+    table, unscored = [], Counter[str]()
     for number, row in enumerate(rows):
         try:
             image, category, (x, y, width, height) = id_key(row["image_id"]), id_key(row["category_id"]), row["bbox"]
-            image = id_key(ids.get(str(row.get("file_name")).rpartition("/")[2], image))
             category = category if category in labels else name_key(str(category))
-            if "category_name" in row and (category := name_key(str(row["category_name"]))) not in labels:
-                continue
+            if "category_name" in row and "file_name" in row:
+                if image not in (alike := named.get(_stem(row["file_name"]), [])):
+                    if len(alike) != 1:
+                        raise DaodError(f"{path}: {row['file_name']} is no single image of {truth.path}")
+                    (image,) = alike
+                if (category := name_key(str(row["category_name"]))) not in labels:
+                    unscored[row["category_name"]] += 1
+                    continue
             if image not in images or category not in labels:
                 unknown = f"image {image!r}" if image not in images else f"class {category!r}"
                 raise DaodError(f"{path}: detection {number} is of {unknown}, which {truth.path} does not have")
@@ -61,6 +73,8 @@ def read_results(path: Path | str, truth: Dataset) -> Results:
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             cause = f"lacks {error}" if isinstance(error, KeyError) else f"is not valid: {error}"
             raise DaodError(f"{path}: detection {number} {cause}") from error
+    if unscored:
+        say(f"{path}: {unscored.total():,} detections of {', '.join(map(str, unscored))} are not scored")
     values = np.array(table, float).reshape(-1, 7)
     if len(bad := np.flatnonzero(~np.isfinite(values).all(1) | (values[:, 5:] < 0).any(1))):
         raise DaodError(f"{path}: detection {bad[0]} has a negative size, or a number that is not finite")

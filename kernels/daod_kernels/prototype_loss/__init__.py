@@ -1,5 +1,6 @@
 """RPA's contrastive loss between region features and two prototypes."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +14,20 @@ def empty_outputs(features: Tensor, prototypes: Tensor, cam: Tensor | None, labe
     rows = labels.shape[0]
     shapes = [(), (rows, features.shape[1]), (rows, 1, 2), (rows,), (2,), (rows, 1, 2)]
     return [features.new_empty(shape, dtype=sum_dtype(features)) for shape in shapes]
+
+
+def backward_to_rows(
+    cosine_backward: Callable[..., list[Tensor | None]],
+    grad: Tensor,
+    reused: list[Tensor],
+    needs: list[bool],
+    prototypes: Tensor,
+) -> list[Tensor | None]:
+    """The gradients of the pooled rows and of the prototypes, given which of features, prototypes and cam need one."""
+    pooled, *cosines, slopes = reused
+    wanted = [needs[0] or needs[2], needs[1]]
+    grad_pooled, grad_prototypes = cosine_backward((grad, slopes), cosines, wanted, pooled, prototypes[None], 1.0)
+    return [grad_pooled, None if grad_prototypes is None else grad_prototypes[0]]
 
 
 _operator = Operator(

@@ -3,11 +3,14 @@
 A cosine ignores length, so the rows are sums over positions, and are never divided by their number.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 
 from daod_kernels.dispatch import sum_dtype
 from daod_kernels.prompt_logits import torch_path as cosine
+from daod_kernels.prototype_loss import backward_to_rows
 
 CHUNK = 2**19  # half-precision elements widened at once, so that the wide copy stays in the cache
 
@@ -23,12 +26,9 @@ def contrast(pooled: Tensor, prototypes: Tensor, labels: Tensor, margin: float) 
     return [excess.div_(count).sum(), pooled, cosines, row_scale, prototype_scale, slopes]
 
 
-def contrast_backward(grad: Tensor, reused: list[Tensor], needs: list[bool], prototypes: Tensor) -> list[Tensor | None]:
-    """The gradients of the pooled rows and of the prototypes, given which of features, prototypes and cam need one."""
-    pooled, *cosines, slopes = reused
-    wanted = [needs[0] or needs[2], needs[1]]
-    grad_pooled, grad_prototypes = cosine.backward(slopes * grad, cosines, wanted, pooled, prototypes[None], 1.0)
-    return [grad_pooled, None if grad_prototypes is None else grad_prototypes[0]]
+contrast_backward = functools.partial(
+    backward_to_rows, lambda factors, *rest: cosine.backward(torch.mul(*factors), *rest)
+)
 
 
 def _weights(roi_features: Tensor, cam: Tensor | None) -> Tensor:

@@ -1,5 +1,7 @@
 """The region features are read once on the way forward, and their gradient is written once on the way back."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -7,7 +9,7 @@ from torch import Tensor
 
 from daod_kernels.launching import block, launch, load_tile, store_tile
 from daod_kernels.prompt_logits.triton_path import Cosines, cosine_backward, cosine_forward
-from daod_kernels.prototype_loss import empty_outputs
+from daod_kernels.prototype_loss import backward_to_rows, empty_outputs
 
 POSITIONS = tl.constexpr(64)
 CHANNELS = tl.constexpr(64)
@@ -60,12 +62,9 @@ def contrast(outputs: list[Tensor], prototypes: Tensor, labels: Tensor, margin: 
     return outputs
 
 
-def contrast_backward(grad: Tensor, reused: list[Tensor], needs: list[bool], prototypes: Tensor) -> list[Tensor | None]:
-    """The gradients of the pooled rows and of the prototypes, given which of features, prototypes and cam need one."""
-    pooled, *cosines, slopes = reused
-    wanted = [needs[0] or needs[2], needs[1]]
-    found = cosine_backward(_slope_tile, (grad, slopes), Cosines(*cosines), wanted, pooled, prototypes[None], 1.0)
-    return [found[0], None if found[1] is None else found[1][0]]
+contrast_backward = functools.partial(
+    backward_to_rows, lambda factors, saved, *rest: cosine_backward(_slope_tile, factors, Cosines(*saved), *rest)
+)
 
 
 @triton.jit

@@ -42,16 +42,46 @@ def test_predictions_on_a_bare_folder_score_as_evaluate_does(model_file, command
     box = box_convert(found["boxes"][2], "xyxy", "xywh").tolist()  # an object that it does find
     content["annotations"][0] |= {"image_id": 2, "bbox": box, "category_id": found["labels"][2].item() + 1}
     (truth / "annotations.json").write_text(json.dumps(content))
-    assert command(main, "predict", path, shapes["test"] / "images", "--out", tmp_path / "out")[:2] == (
-        0,
-        "",
-    )
+    assert command(main, "predict", path, shapes["test"] / "images", "--out", tmp_path / "out")[:2] == (0, "")
     scored = json.loads(command(main, "score", truth, tmp_path / "out/detections.json", "--json")[1])
     evaluated = daod.load(path).evaluate(truth)
     assert evaluated["ap50"] > 0
     assert (scored["classes"], scored["recall"]) == (pytest.approx(evaluated["classes"]), evaluated["recall"])
     status, _, said = command(main, "predict", path, shapes["test"], "--out", tmp_path / "out")
     assert (status, "detections.json: exists already" in said) == (1, True)
+
+
+def test_predictions_on_other_images_are_not_scored_for_their_ids(command, shapes, tmp_path):
+    row = {"image_id": 1, "category_id": 1, "bbox": [0, 0, 9, 9], "score": 1, "category_name": "square"}
+    path = trees.write(tmp_path / "found.json", json.dumps([row | {"file_name": "elsewhere/street.jpg"}]))
+    status, _, said = command(main, "score", shapes["test"], path)
+    assert (status, "street.jpg is no single image of" in said) == (1, True)
+    trees.write(path, json.dumps([row | {"file_name": "001.png", "category_name": "kite"}]))
+    status, _, said = command(main, "score", shapes["test"], path)
+    assert (status, "1 detections of kite are not scored" in said) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("predict images model.safetensors --out out", "images: holds no model.safetensors; it is not the folder"),
+        ("evaluate images model.safetensors --json", "images: holds no model.safetensors"),
+        ("export begun --out out", "begun: holds no model.safetensors; its training has not ended"),
+        ("export images/a.png --out out", "a.png: is not a whole safetensors file"),
+        ("predict absent images --out out", "absent: no such model file"),
+        ("predict model.safetensors begun --out out", "begun: holds no images"),
+        ("predict model.safetensors images --out out --min-score 50", "--min-score must be from 0 to 1"),
+        ("evaluate model.safetensors images --json", "images: has no box of circle"),
+    ],
+)
+def test_wrong_arguments_get_one_line(arguments, cause, model_file, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(model_file().parent)
+    trees.image(tmp_path / "images/a.png")
+    (tmp_path / "begun/stages").mkdir(parents=True)
+    status, printed, said = command(main, *arguments.split())
+    assert (status, printed, said.count("\n")) == (1, "", 1)
+    assert cause in said
+    assert not (tmp_path / "out").exists()
 
 
 def test_d4_predictions_on_a_data_set_have_its_own_ids(model_file, command, shapes, tmp_path):

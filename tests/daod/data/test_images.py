@@ -4,7 +4,7 @@ from PIL import ExifTags, Image
 
 from daod.data import open_dataset
 from daod.data.images import read_image
-from daod.detector.inputs import load_resized
+from daod.detector.inputs import as_tensor
 from daod.errors import DaodError
 from tests import trees
 
@@ -17,7 +17,7 @@ def test_d5_exif_orientation(suffix, tmp_path):
     stored.save(path := tmp_path / f"a.{suffix}", exif=exif, quality=100)
     (sample,) = open_dataset(tmp_path).samples
     assert (sample.width, sample.height) == (20, 40)
-    rows, columns = (load_resized(path, (20, 40))[0] > 127).nonzero().T
+    rows, columns = (as_tensor(read_image(path), (20, 40))[0] > 127).nonzero().T
     assert [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1] == [10, 0, 20, 10]
     trees.write(tmp_path / "a.xml", trees.voc_text([], size=(40, 20)))
     with pytest.raises(DaodError, match=r"a\.xml: states 40×20 .* 20×40 when upright"):
@@ -40,4 +40,4 @@ def test_d6_sixteen_bit_grey(tmp_path):
 )
 def test_d7_every_mode_gives_three_channels(mode, stored, suffix, seen, tmp_path):
     Image.new(mode, (8, 8), stored).save(path := tmp_path / f"a.{suffix}")
-    assert load_resized(path, (8, 8))[:, 0, 0].tolist() == pytest.approx(seen, abs=2)
+    assert as_tensor(read_image(path), (8, 8))[:, 0, 0].tolist() == pytest.approx(seen, abs=2)

@@ -91,7 +91,7 @@ def test_files_that_are_no_model_are_refused(tmp_path, weights):
         "pickle.pt": "not a whole safetensors",
         "newer": "model format 99",
         "other": "holds embeddings",
-        "absent": "no such file",
+        "absent": "no such model file",
     }
     for name, cause in (causes | {weights["rpa"]: "not a daod model"}).items():
         with pytest.raises(DaodError, match=f"{name}: .*{cause}"):

@@ -29,13 +29,7 @@ PROGRAM = Path(__file__).with_name("training_program.py")
 def options(shapes, weights):
     return lambda name, out: (
         {"source": shapes["source"], "target": shapes["target"], "out": out, "method": name}
-        | {
-            "weights": weights[name],
-            "scale": "demo",
-            "steps": 6,
-            "device": "cpu",
-            "precision": "float32",
-        }
+        | {"weights": weights[name], "scale": "demo", "steps": 6, "device": "cpu", "precision": "float32"}
     )
 
 
