@@ -21,9 +21,10 @@ from daod.detector.faster_rcnn import Pass
 from daod.detector.suppression import Detections
 from daod.errors import DaodError
 from daod.methods import rpa
-from daod.techniques import prototypes
+from daod.techniques import prompts, prototypes
 from daod.training.loop import Trainer
 from daod.training.runs import Run
+from daod_kernels import prompt_loss
 from reproductions import tasks, verdicts
 from reproductions.cli import main
 from reproductions.report import text
@@ -222,10 +223,11 @@ def test_a_failed_row_and_a_missing_oracle_lose_no_other(reproduce, stand_in, sh
 def test_every_row_of_every_table_runs_from_the_publishers_layouts(
     paper, tables, scenarios, reproduce, tmp_path, monkeypatch
 ):
-    """An untrained RPN finds nothing, which would leave rows nothing to differ in. So the boxes are a grid."""
+    """Untrained networks find nothing, which leaves rows nothing to differ in. So boxes are a grid, and all count."""
+    monkeypatch.setattr(prompts, "prompt_loss", lambda *args, **given: prompt_loss(*args, **given | {"threshold": 0}))
     monkeypatch.setattr(prototypes, "HIGH_IOU", prototypes.LOW_IOU)
     labels, scores = torch.zeros(10, dtype=torch.long), torch.linspace(0.9, 0.1, 10)
-    monkeypatch.setattr(Pass, "detections", lambda seen: [Detections(seen.proposals[0][:30:3], labels, scores)])
+    monkeypatch.setattr(Pass, "detections", lambda seen: [Detections(seen.proposals[0][:20:2], labels, scores)])
     monkeypatch.setattr(Pass, "propose", lambda seen, training: [SPREAD * seen.sizes[0][0] / 50 for _ in seen.images])
     root = trees.official(tmp_path / "data")
     status, printed, results = reproduce(
