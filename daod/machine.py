@@ -21,7 +21,7 @@ class Machine:
     kernels: Literal["auto", "triton", "torch"] = "auto"
     """The operators' back end. `auto` is Triton on a GPU, and PyTorch elsewhere."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of training. `auto` mixes in bfloat16 on a GPU that has it, and on a CPU with AMX. Detection is in float32."""
+    """Of training. `auto` mixes in bfloat16 where the hardware has instructions for it. Detection is in float32."""
 
     def torch_device(self) -> "torch.device":
         import torch
@@ -44,7 +44,7 @@ class Machine:
             return self.precision == "bfloat16"
         if (device := self.torch_device()).type == "cuda":
             return torch.cuda.is_bf16_supported(including_emulation=False)
-        return device.type == "cpu" and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+        return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
     def default_scale(self) -> Literal["small", "paper"]:
         return "small" if self.torch_device().type == "cpu" else "paper"

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from daod.detector.conv import Conv
 from daod.detector.dense import DenseHead
+from daod.detector.depthwise import Depthwise
 from daod.detector.parts import Backbone, Maps, RegionHead, Restyle, unchanged
 from daod.detector.settings import DetectorSettings
 
@@ -42,6 +43,9 @@ class Pyramid(Backbone):
         widths = {stride: settings.width * stride // 4 for stride in STAGE_STRIDES}
         body = ConvNeXt(depths=settings.depths, dims=tuple(widths.values()), num_classes=0)
         self.stem, self.stages = body.stem, body.stages
+        for stage in body.stages:
+            for block in stage.blocks:
+                block.conv_dw = Depthwise(block.conv_dw.in_channels)
         self.levels = tuple(f"stride{stride}" for stride in settings.strides)
         channels = _channels(settings)
         self.channels = dict.fromkeys(self.levels, channels)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import torchvision
 
 from daod.detector.conv import Conv
+from daod.detector.depthwise import Depthwise
 from daod.detector.pretrained import pretrained_text_encoder
 from daod.detector.text import PromptTree
 from daod.errors import DaodError
@@ -32,6 +33,22 @@ def test_winograd_matches_the_direct_form_in_float64(shape, frozen_norm):
     references = torch.autograd.grad(wanted, [wide_x, weight, bias][: len(leaves)], wide(upstream))
     for grad, reference in zip(torch.autograd.grad(found, leaves, upstream), references, strict=True):
         assert_near(grad, reference, 1e-5)
+
+
+@pytest.mark.parametrize("shape", [(2, 20, 6, 10), (3, 7, 25, 18), (1, 16, 1, 2)])
+@pytest.mark.parametrize(("mixed", "tolerance"), [(False, 1e-5), (True, 2e-2)])
+def test_depthwise_gradients_match_the_direct_form_in_float64(shape, mixed, tolerance):
+    conv, x = Depthwise(shape[1]), torch.randn(shape).to(memory_format=torch.channels_last).requires_grad_()
+    leaves = [x, conv.weight, conv.bias]
+    with torch.autocast("cpu", enabled=mixed):
+        found = conv(x)
+    wanted = F.conv2d(*(wide_leaves := [wide(leaf) for leaf in leaves]), padding=3, groups=shape[1])
+    assert "ForwardPasses" in found.grad_fn.name()
+    assert_near(found, wanted, tolerance)
+    upstream = torch.randn_like(found)
+    references = torch.autograd.grad(wanted, wide_leaves, wide(upstream))
+    for grad, reference in zip(torch.autograd.grad(found, leaves, upstream), references, strict=True):
+        assert_near(grad, reference, tolerance)
 
 
 @torch.no_grad()
