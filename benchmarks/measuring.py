@@ -9,6 +9,8 @@ import time
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from daod_kernels.products import product
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -56,7 +58,7 @@ def profiled(function, *args):
     library = [
         one
         for one in recorded.key_averages()
-        if re.fullmatch(r"aten::(\w*convolution\w*|(add|b|badd)?b?mm_?)", one.key)
+        if re.fullmatch(r"aten::(\w*convolution\w*|(add|b|badd)?b?mm_?)|mkldnn::\w+", one.key)
     ]
     if DEVICE == "cuda":
         return torch.cuda.max_memory_allocated() - before, sum(
@@ -79,4 +81,4 @@ def operations_per_second(dtype):
     """Of a large matrix product, in `dtype` on a GPU and in float32 on a CPU."""
     side = 8192 if DEVICE == "cuda" else 1536
     matrix = torch.randn(side, side, device=DEVICE, dtype=dtype if DEVICE == "cuda" else torch.float32)
-    return 2 * side**3 / min(seconds(torch.mm, matrix, matrix) for _ in range(5))
+    return 2 * side**3 / min(seconds(product, matrix, matrix) for _ in range(5))

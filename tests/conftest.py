@@ -97,3 +97,12 @@ def command(capsys):
         return 0, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(params=["mkl", "onednn"])
+def either_library(request, monkeypatch):
+    """Each of the CPU's libraries for matrix products, whichever is faster here."""
+    if request.param == "onednn" and not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr("daod_kernels.products.AMD_WITH_AVX512", request.param == "onednn")
+    monkeypatch.setattr("daod_kernels.products.LEAST_WORK", 1)

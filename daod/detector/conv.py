@@ -11,6 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from daod.detector.linear import linear
+from daod_kernels.products import product
+
 _INPUT = [
     [4, 0, -5, 0, 1, 0],
     [0, -4, -4, 1, 1, 0],
@@ -26,10 +29,12 @@ INPUT, FILTER, OUTPUT = (
 )
 FILTER /= 24 * 24
 BAND_TILES = 256
+# With fewer, the transforms cost more than they save. AVX-512 speeds up the products, and not the transforms' copies.
+LEAST_CHANNELS = 256 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 64
 
 
 def _transform_filters(weight: Tensor) -> Tensor:
-    return (FILTER @ weight.reshape(-1, 9).T).view(36, *weight.shape[:2])
+    return product(FILTER, weight.reshape(-1, 9).T).view(36, *weight.shape[:2])
 
 
 def _tiles(padded: Tensor) -> Tensor:
@@ -55,12 +60,12 @@ class Winograd(torch.autograd.Function):
         padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1 + -width % 4, 1, 1 + -height % 4))
         output, kept = x.new_empty(count, padded.shape[1] - 2, padded.shape[2] - 2, len(weight)), []
         for band, blocks in zip(_tiles(padded).split(rows, 3), _blocks(output).split(rows, 3), strict=True):
-            tiles = (INPUT @ band.reshape(36, -1)).view(36, -1, channels)
+            tiles = product(INPUT, band.reshape(36, -1)).view(36, -1, channels)
             kept += [tiles] * ctx.needs_input_grad[1]
-            products = tiles @ filters.mT
+            products = product(tiles, filters.mT)
             if bias is not None:
                 products[7] += bias  # every output of a tile takes product (1, 1) once
-            blocks.copy_((OUTPUT @ products.view(36, -1)).view(blocks.shape))
+            blocks.copy_(product(OUTPUT, products.view(36, -1)).view(blocks.shape))
         ctx.save_for_backward(filters, *kept)
         return output[:, :height, :width].permute(0, 3, 1, 2).contiguous(memory_format=torch.channels_last).detach()
 
@@ -73,9 +78,9 @@ class Winograd(torch.autograd.Function):
         padded = grad.new_zeros(count, whole.shape[1] + 2, whole.shape[2] + 2, channels * ctx.needs_input_grad[0])
         grad_filters, bands = torch.empty_like(filters), _tiles(padded).split(ctx.rows, 3)
         for number, blocks in enumerate(_blocks(whole).split(ctx.rows, 3)):
-            products = (OUTPUT.T @ blocks.reshape(16, -1)).view(36, -1, grad.shape[1])
+            products = product(OUTPUT.T, blocks.reshape(16, -1)).view(36, -1, grad.shape[1])
             if ctx.needs_input_grad[0]:
-                parts = (INPUT.T @ (products @ filters).view(36, -1)).view(bands[number].shape)
+                parts = product(INPUT.T, product(products, filters).view(36, -1)).view(bands[number].shape)
                 for part in itertools.product(
                     (slice(0, 4), slice(4, 6)), repeat=2
                 ):  # tiles overlap; these parts do not
@@ -132,13 +137,13 @@ class Conv(nn.Conv2d):
             return False
         if self.kernel_size != (3, 3) or self.stride != (1, 1) or not x.is_cpu or x.dtype != torch.float32:
             return False
-        # With few channels the transforms cost more than they save, and with few pixels transforming the filters does.
-        return self.in_channels >= 64 and x.numel() >= (512 if self.training else 64) * self.in_channels
+        least_pixels = 512 if self.training else 64  # to pay for transforming the filters
+        return self.in_channels >= LEAST_CHANNELS and x.numel() >= least_pixels * self.in_channels
 
     def forward(self, x: Tensor, *, bias: bool = True) -> Tensor:
         offset = self.bias if bias else None
         if self.kernel_size == (1, 1):
-            return F.linear(x.permute(0, 2, 3, 1), self.scaled_weight().flatten(1), offset).permute(0, 3, 1, 2)
+            return linear(x.permute(0, 2, 3, 1), self.scaled_weight().flatten(1), offset).permute(0, 3, 1, 2)
         if not self._winograd_pays(x):
             return F.conv2d(x, self.scaled_weight(), offset, self.stride, self.padding)
         if self.training or torch.is_grad_enabled():

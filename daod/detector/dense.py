@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from daod.detector.conv import normal_
+from daod.detector.linear import Linear
 from daod.detector.parts import RegionHead
 from daod.detector.settings import DetectorSettings
 from daod_kernels import Backend, roi_align
@@ -19,7 +20,7 @@ class DenseHead(RegionHead):
     def __init__(self, settings: DetectorSettings, channels: int, hidden: int, *, aligned: bool) -> None:
         super().__init__()
         self.strides, self.aligned, self.dropout = settings.strides, aligned, settings.head.dropout
-        self.fc6, self.fc7 = nn.Linear(channels * BINS**2, hidden), nn.Linear(hidden, hidden)
+        self.fc6, self.fc7 = Linear(channels * BINS**2, hidden), Linear(hidden, hidden)
         classes = len(settings.classes)
         self.classifier, self.regressor = nn.Linear(hidden, classes + 1), nn.Linear(hidden, 4 * classes)
         normal_(self.classifier, 0.01)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from daod.detector.conv import Conv
 from daod.detector.dense import DenseHead
 from daod.detector.depthwise import Depthwise
+from daod.detector.linear import Linear
 from daod.detector.parts import Backbone, Maps, RegionHead, Restyle, unchanged
 from daod.detector.settings import DetectorSettings
 
@@ -45,7 +46,12 @@ class Pyramid(Backbone):
         self.stem, self.stages = body.stem, body.stages
         for stage in body.stages:
             for block in stage.blocks:
-                block.conv_dw = Depthwise(block.conv_dw.in_channels)
+                width, hidden = block.mlp.fc1.in_features, block.mlp.fc1.out_features
+                block.conv_dw, block.mlp.fc1, block.mlp.fc2 = (
+                    Depthwise(width),
+                    Linear(width, hidden),
+                    Linear(hidden, width),
+                )
         self.levels = tuple(f"stride{stride}" for stride in settings.strides)
         channels = _channels(settings)
         self.channels = dict.fromkeys(self.levels, channels)

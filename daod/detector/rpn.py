@@ -6,11 +6,12 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchvision.ops import clip_boxes_to_image, nms
+from torchvision.ops import clip_boxes_to_image
 
 from daod.detector.boxes import BACKGROUND, Objects, balanced, decode, encode, match
 from daod.detector.conv import Conv, normal_
 from daod.detector.settings import RpnSettings
+from daod.detector.suppression import first_survivors
 
 NEGATIVE_IOU = 0.3
 SAMPLES = 256
@@ -72,7 +73,7 @@ class Rpn(nn.Module):
             boxes = clip_boxes_to_image(decode(deltas[best], output.anchors[best], UNIT_WEIGHTS), size)
             usable = (boxes[:, 2:] - boxes[:, :2]).amin(1) > 1e-2
             boxes, scores = boxes[usable], scores[usable]
-            proposals.append(boxes[nms(boxes, scores, self.settings.nms_iou)[: counts[1]]])
+            proposals.append(boxes[first_survivors(boxes, scores, self.settings.nms_iou, counts[1])])
         return proposals
 
     def sample(

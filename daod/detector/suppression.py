@@ -1,4 +1,4 @@
-"""From scored boxes of every class to an image's detections."""
+"""Suppression of overlapping boxes, among proposals and among an image's detections."""
 
 from typing import NamedTuple
 
@@ -19,6 +19,16 @@ class Detections(NamedTuple):
 
     def select(self, which: Tensor) -> "Detections":
         return Detections(*(part[which] for part in self))
+
+
+def first_survivors(boxes: Tensor, scores: Tensor, iou: float, count: int) -> Tensor:
+    """`nms(...)[:count]` of falling scores. Only better boxes suppress a box, so a CPU tries the best few first."""
+    tried = 3 * count
+    while boxes.is_cpu and not torch.compiler.is_exporting() and 0 < 2 * tried <= len(boxes):
+        if len(kept := nms(boxes[:tried], scores[:tried], iou)) >= count:
+            return kept[:count]
+        tried *= 3
+    return nms(boxes, scores, iou)[:count]
 
 
 def hard_nms(candidates: Detections, settings: HeadSettings) -> Detections:

@@ -3,13 +3,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torchvision
 from torchvision.models.detection._utils import BoxCoder
 
 from daod.detector.boxes import BACKGROUND, IGNORED, Objects, decode, encode, match
 from daod.detector.faster_rcnn import Pass
 from daod.detector.rpn import Rpn, RpnOutput
 from daod.detector.settings import HeadSettings, RpnSettings
-from daod.detector.suppression import Detections, hard_nms, soft_nms
+from daod.detector.suppression import Detections, first_survivors, hard_nms, soft_nms
 
 
 def objects_of(*boxes, ignored=()):
@@ -88,3 +89,14 @@ def test_suppression():
     assert hard_nms(candidates, settings).scores.tolist() == pytest.approx([0.9, 0.5])
     assert soft_nms(candidates, settings).scores.tolist() == pytest.approx([0.9, 0.5, 0.8 * math.exp(-(0.6**2) / 0.5)])
     assert soft_nms(candidates.select(candidates.scores > 1), settings).boxes.shape == (0, 4)
+
+
+@pytest.mark.parametrize("spread", [3, 30, 300])
+@pytest.mark.parametrize("count", [1, 20, 900])
+def test_the_first_survivors_are_torchvisions(spread, count):
+    corners = spread * torch.rand(800, 2)
+    boxes, scores = (
+        torch.cat([corners, corners + 20], 1),
+        torch.rand(800).round(decimals=2).sort(descending=True).values,
+    )
+    assert torch.equal(first_survivors(boxes, scores, 0.7, count), torchvision.ops.nms(boxes, scores, 0.7)[:count])

@@ -10,6 +10,7 @@ import torchvision
 
 from daod.detector.conv import Conv
 from daod.detector.depthwise import Depthwise
+from daod.detector.linear import Linear
 from daod.detector.pretrained import pretrained_text_encoder
 from daod.detector.text import PromptTree
 from daod.errors import DaodError
@@ -18,12 +19,18 @@ from tests.kernel_checks import assert_near, wide
 BOXES = [torch.tensor([[3.0, 5, 70, 60], [-20, 10, 40, 90], [50, 20, 58, 31]])]
 
 
+@pytest.fixture
+def winograd_from_64_channels(monkeypatch):
+    monkeypatch.setattr("daod.detector.conv.LEAST_CHANNELS", 64)
+
+
 @pytest.mark.parametrize("shape", [(2, 128, 18, 23), (11, 128, 7, 7), (1, 64, 24, 24), (2, 64, 61, 70)])
 @pytest.mark.parametrize("frozen_norm", [False, True])
+@pytest.mark.usefixtures("winograd_from_64_channels", "either_library")
 def test_winograd_matches_the_direct_form_in_float64(shape, frozen_norm):
-    conv, x = Conv(shape[1], 5, 3, frozen_norm=frozen_norm), torch.randn(shape, requires_grad=True)
+    conv, x = Conv(shape[1], 17, 3, frozen_norm=frozen_norm), torch.randn(shape, requires_grad=True)
     conv.bias.data.normal_()
-    scale = conv.scale.uniform_(0.5, 2) if frozen_norm else torch.ones(5)
+    scale = conv.scale.uniform_(0.5, 2) if frozen_norm else torch.ones(17)
     leaves = [x, *conv.parameters()]
     wide_x, weight, bias = wide(x), wide(conv.weight), wide(conv.bias)
     found, wanted = conv(x), F.conv2d(wide_x, weight * scale[:, None, None, None], bias, padding=1)
@@ -51,6 +58,20 @@ def test_depthwise_gradients_match_the_direct_form_in_float64(shape, mixed, tole
         assert_near(grad, reference, tolerance)
 
 
+@pytest.mark.usefixtures("either_library")
+@pytest.mark.parametrize(("shape", "bias"), [((3, 11, 260), True), ((20, 33), False), ((0, 33), True)])
+def test_linear_matches_torchs_in_float64(shape, bias):
+    layer, x = Linear(shape[-1], 19, bias), torch.randn(shape, requires_grad=True)
+    leaves = [x, *layer.parameters()]
+    found, wanted = layer(x), F.linear(*(wide_leaves := [wide(leaf) for leaf in leaves]))
+    assert_near(found, wanted, 1e-5)
+    upstream = torch.randn_like(found)
+    references = torch.autograd.grad(wanted, wide_leaves, wide(upstream))
+    for grad, reference in zip(torch.autograd.grad(found, leaves, upstream), references, strict=True):
+        assert_near(grad, reference, 1e-5)
+
+
+@pytest.mark.usefixtures("winograd_from_64_channels")
 @torch.no_grad()
 def test_kept_filters_follow_new_weights():
     conv, x = Conv(128, 4, 3).eval(), torch.randn(1, 128, 8, 8)

@@ -1,0 +1,30 @@
+"""Matrix products by the faster of torch's two CPU libraries.
+
+torch gives float32 products to MKL, which does not use AVX-512 on AMD's processors. There oneDNN is twice as fast.
+"""
+
+import torch
+from torch import Tensor
+
+_CPU = torch.cpu.get_capabilities()
+AMD_WITH_AVX512 = bool(torch.backends.mkldnn.is_available() and _CPU.get("sse4a") and _CPU.get("avx512_f"))
+LEAST_WORK = 2**22  # multiplications; below it, oneDNN's cost per call outweighs its speed
+
+
+def onednn_pays(a: Tensor, columns: int) -> bool:
+    """For `a` times a matrix of that many columns. oneDNN repacks that matrix, and copies an `a` with other strides."""
+    if not AMD_WITH_AVX512 or not a.is_cpu or a.dtype != torch.float32:
+        return False
+    rows, inner = a.shape[-2:]
+    large = min(rows, columns) >= 16 and rows * inner * columns >= LEAST_WORK
+    return large and (a.is_contiguous() or columns >= 256)
+
+
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`a @ b + bias` of two matrices, or `a @ b` of two stacks of them. It is not differentiable."""
+    if not onednn_pays(a, b.shape[-1]):
+        return a @ b if bias is None else torch.addmm(bias, a, b)
+    if a.ndim == 3:
+        return torch.stack(list(map(product, a, b)))
+    dense = b if b.T.is_contiguous() else b.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(a, dense.T, bias, "none", [], "")
