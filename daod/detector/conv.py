@@ -28,6 +28,7 @@ INPUT, FILTER, OUTPUT = (
     torch.kron(*[torch.tensor(rows, dtype=torch.float32)] * 2) for rows in (_INPUT, _FILTER, _OUTPUT)
 )
 FILTER /= 24 * 24
+DISJOINT_PARTS = list(itertools.product((slice(0, 4), slice(4, 6)), repeat=2))  # of tiles, which overlap
 BAND_TILES = 256
 # With fewer, the transforms cost more than they save. AVX-512 speeds up the products, and not the transforms' copies.
 LEAST_CHANNELS = 256 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 64
@@ -76,17 +77,16 @@ class Winograd(torch.autograd.Function):
         if height % 4 or width % 4:
             whole = F.pad(whole, (0, 0, 0, -width % 4, 0, -height % 4))
         padded = grad.new_zeros(count, whole.shape[1] + 2, whole.shape[2] + 2, channels * ctx.needs_input_grad[0])
-        grad_filters, bands = torch.empty_like(filters), _tiles(padded).split(ctx.rows, 3)
+        grad_filters, bands = filters.new_empty(0), _tiles(padded).split(ctx.rows, 3)
         for number, blocks in enumerate(_blocks(whole).split(ctx.rows, 3)):
             products = product(OUTPUT.T, blocks.reshape(16, -1)).view(36, -1, grad.shape[1])
             if ctx.needs_input_grad[0]:
                 parts = product(INPUT.T, product(products, filters).view(36, -1)).view(bands[number].shape)
-                for part in itertools.product(
-                    (slice(0, 4), slice(4, 6)), repeat=2
-                ):  # tiles overlap; these parts do not
+                for part in DISJOINT_PARTS:
                     bands[number][part].add_(parts[part])
             if tiles:
-                grad_filters.baddbmm_(products.mT, tiles[number], beta=min(number, 1))
+                share = product(products.mT, tiles[number])
+                grad_filters = grad_filters.add_(share) if number else share
         return (
             padded[:, 1 : height + 1, 1 : width + 1].permute(0, 3, 1, 2) if ctx.needs_input_grad[0] else None,
             (grad_filters.view(36, -1).T @ FILTER).view(-1, channels, 3, 3) if tiles else None,
