@@ -45,7 +45,7 @@ def with_proposals(dataset: Dataset, path: Path) -> Dataset:
     """From an `.npz` file with `[N, 4]` corners, best first, under each image's name or the end of its path."""
     samples = []
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as stored:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as stored:
             names = set(stored.files)
             for sample in dataset.samples:
                 parts = sample.path.absolute().parts
