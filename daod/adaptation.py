@@ -147,6 +147,7 @@ class Adaptation:
             else:
                 steps = sum(len(stage.steps) for stage in recipe.stages)
                 say(f"Training {self.method} at {method.scale} scale, {steps:,} steps, on {self.machine.describe()}")
+                say("Boxes to learn from: " + ", ".join(f"{n:,} {name}" for name, n in source.counts().items()))
                 detector = run.train(self.method)
                 if processes.first():
                     save_model(detector, path)
