@@ -21,6 +21,7 @@ from daod.training.checkpoints import is_finished
 from daod.training.runs import Run
 from daod.training.solver import FROZEN_DETECTOR
 from daod.training.stage import Stage
+from daod_kernels.products import product
 from reproductions import demo_data, measuring
 from reproductions.sweep import Entry, Sweep
 
@@ -44,7 +45,7 @@ def _operations_per_second(device: torch.device) -> float:
     matrix, times = torch.ones((side := 1024 if device.type == "cpu" else 8192), side, device=device), []
     for _ in range(4):
         started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        product(matrix, matrix)[0, 0].item()
         times.append(time.perf_counter() - started)
     return 2 * side**3 / min(times) / SLOWDOWN.get(device.type, 1)
 
