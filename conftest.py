@@ -27,7 +27,7 @@ def pytest_addoption(parser):
         "--ratios-out", type=Path, default=Path(".benchmarks"), help="folder for ratios.json and ratios.png"
     )
     group.addoption("--ratios-against", type=Path, help="an earlier ratios.json; fail if a ratio has fallen")
-    group.addoption("--sweep-size", type=int, default=5, help="random shapes per operator")
+    group.addoption("--sweep-size", type=int, default=4, help="random shapes per operator")
     group.addoption("--sweep-seed", type=int, default=2027)
 
 

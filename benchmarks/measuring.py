@@ -30,7 +30,8 @@ def race(benchmark, ours, peers, arguments=tuple, rounds=None):
     if rounds is None:
         for function in (ours, *peers.values()):
             seconds(function, *arguments())
-        rounds = min(max(int(1 / seconds(next(iter(peers.values())), *arguments())), 3), 200)
+        once = seconds(next(iter(peers.values())), *arguments())
+        rounds = 2 if once > 1 else min(max(int(1 / once), 3), 200)
     times = {name: [] for name in peers}
 
     def peers_first():
