@@ -27,6 +27,7 @@ from daod.training.runs import Run
 from daod_kernels import prompt_loss
 from reproductions import tasks, verdicts
 from reproductions.cli import main
+from reproductions.options import Jobs
 from reproductions.report import text
 from reproductions.report.sheets import Section, Sheet
 from tests import trees
@@ -290,3 +291,15 @@ def test_bad_options_stop_the_run(args, cause, reproduce, tmp_path, monkeypatch)
     status, printed, results = reproduce("rpa", *args)
     assert (status, results) == (1, None)
     assert cause in printed
+
+
+def test_slurm_gets_a_script_for_one_gpu(tmp_path, monkeypatch):
+    """Against stand-ins for Slurm's programs, which keep the script and run nothing."""
+    for program in ("srun", "sbatch"):
+        (tmp_path / program).write_text(f'#!/bin/sh\ncp "$1" "{tmp_path}/script"\necho Submitted batch job 7\n')
+        (tmp_path / program).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    executor = tasks._executor(Jobs(slurm_partition="long", slurm_minutes=90), tmp_path / "jobs", 0)
+    assert executor.submit(tasks.Task("a stage", print)).job_id == "7"
+    options = set(re.findall(r"#SBATCH --(\S+)", (tmp_path / "script").read_text()))
+    assert {"partition=long", "gpus-per-node=1", "time=90", "signal=USR2@90"} <= options
