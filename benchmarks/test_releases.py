@@ -25,11 +25,9 @@ ROUNDS = 8
 # Each method, its network, and the stages that are timed.
 METHODS = {
     "teacher": ("convnext", (1, 0)),
-    "teacher-rpa": ("convnext", (1,)),
     "rpa": ("vgg", (1, 0)),
     "rpa-source-only": ("vgg", (0,)),
     "dapro": ("clip", (1, 2, 0)),
-    "teacher-dapro": ("clip", (1,)),
 }
 AS_TIMED = ("refresh=0", "start=0", "stored_crops=8")  # see released_steps.py
 

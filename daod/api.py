@@ -59,11 +59,12 @@ def train(
     return training.train(chosen, *training.checked_domains(chosen))
 
 
-def load(path: Location, *, max_detections: int | None = None, **options: Any) -> "Model":
+def load(path: Location, *, max_detections: int | None = None, tiles: bool = True, **options: Any) -> "Model":
     """A model file, a checkpoint, or the folder of a finished run.
 
-    `max_detections` replaces the model's own limit for an image. The options are `device`, `kernels` and `half`.
+    `max_detections` replaces the model's own limit for an image. Without `tiles`, a large image is shrunk as a whole.
+    The options are `device`, `kernels` and `half`.
     """
     from daod.model import Model
 
-    return Model.load(Path(path), Machine(**options), max_detections)
+    return Model.load(Path(path), Machine(**options), max_detections, tiles=tiles)

@@ -1,6 +1,7 @@
 """A trained detector, as its users hold it."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -45,7 +46,7 @@ class Model:
         self.training_images = training_images or {}
 
     @classmethod
-    def load(cls, path: Path, machine: Machine, max_detections: int | None = None) -> Self:
+    def load(cls, path: Path, machine: Machine, max_detections: int | None = None, *, tiles: bool = True) -> Self:
         path = model_file(path)
         tensors, header = read_model(path)
         detector = restore(tensors, header, path, machine)
@@ -53,6 +54,8 @@ class Model:
             if max_detections < 1:
                 raise DaodError(f"--max-detections must be at least 1, not {max_detections}")
             detector.settings = detector.settings.with_max_detections(max_detections)
+        if not tiles:
+            detector.settings = replace(detector.settings, image_size=None)
         return cls(detector, half=machine.half, training_images=header.get("training_images"))
 
     @property

@@ -26,15 +26,14 @@ INTERRUPTED = {
     "0.1.0": ("alignment", [58, 59]),
     "0.2.0/teacher": ("teacher", [38, 39]),
     "0.2.0/source-only": ("source-only", [38, 39]),
-    "0.2.0/teacher-rpa": ("teacher", [38, 39]),
     "0.2.0/rpa": ("alignment", [58, 59]),
     "0.2.0/rpa-source-only": ("source-only", [58, 59]),
     "0.2.0/dapro": ("prompts", [18, 19]),
-    "0.2.0/teacher-dapro": ("teacher", [2, 3]),
 }
+OF_METHODS_THAT_ARE_GONE = ("0.2.0/teacher-rpa", "0.2.0/teacher-dapro")
 
 
-@pytest.mark.parametrize("folder", INTERRUPTED)
+@pytest.mark.parametrize("folder", [*INTERRUPTED, *OF_METHODS_THAT_ARE_GONE])
 def test_a_model_gives_the_detections_that_it_gave(folder):
     stored = json.loads((RELEASED / folder / "detections.json").read_text())
     found = daod.load(RELEASED / folder, device="cpu").predict([IMAGE, IMAGE[:, :101, :77].flip(1)])
@@ -42,6 +41,17 @@ def test_a_model_gives_the_detections_that_it_gave(folder):
         assert wanted["scores"]
         for name, values in wanted.items():
             torch.testing.assert_close(prediction[name][:5], torch.tensor(values), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("folder", OF_METHODS_THAT_ARE_GONE)
+def test_a_run_of_a_method_that_is_gone_is_kept_and_can_start_another(folder, shapes, weights, tmp_path):
+    old = shutil.copytree(RELEASED / folder, tmp_path / "old")
+    options = {"method": "teacher", "scale": "demo", "steps": 3, "init": old / "checkpoint.safetensors"}
+    if "dapro" in folder:
+        options |= {"method": "dapro", "weights": saved(random_clip(4), tmp_path / "weights")}
+    with pytest.raises(daod.DaodError, match=f'method was "{Path(folder).name}"'):
+        daod.train(shapes["source"], shapes["target"], out=old, **options)
+    assert daod.train(shapes["source"], shapes["target"], out=tmp_path / "new", **options).predict(IMAGE)
 
 
 @pytest.fixture
@@ -99,6 +109,14 @@ def test_an_interrupted_run_goes_on_with_all_its_state(folder, interrupted, monk
     assert all(torch.equal(states[0][name].cpu(), tensor) for name, tensor in migrated.items() if name != "history")
     assert model.predict(IMAGE)[0]["scores"].isfinite().all()
     assert daod.train(**options).classes == model.classes  # it is finished, and its own
+
+
+def test_a_resumed_teacher_does_not_take_up_what_the_method_has_gained_since(interrupted, monkeypatch):
+    stages, real = [], Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda *args: stages.append(args[0].context.stage) or real(*args))
+    settings = daod.train(**interrupted("0.2.0/teacher")).detector.settings
+    assert (settings.rpn.loss, settings.image_size) == ("sampled", None)
+    assert stages[0].images.class_balance == stages[0].keyed_techniques()["augmentation"].invert == 0
 
 
 def test_an_earlier_releases_folder_still_refuses_another_run(interrupted):

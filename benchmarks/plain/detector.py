@@ -15,6 +15,7 @@ from torchvision.models.detection.rpn import RegionProposalNetwork, RPNHead, con
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import clip_boxes_to_image
 
+from benchmarks.plain.quality import quality_losses, scored_by_quality
 from daod.detector.faster_rcnn import FasterRcnn
 from daod.detector.matching import TIE
 
@@ -106,7 +107,7 @@ class PlainDetector(nn.Module):
         """The proposals of each image, and the RPN's outputs. All levels compete in one NMS, as ours do."""
         objectness, deltas, anchors = output = self.rpn_outputs(images, levels)
         boxes = self.rpn.box_coder.decode(deltas.detach(), anchors).view(len(anchors), -1, 4)
-        proposals, _ = self.rpn.filter_proposals(boxes, objectness, images.image_sizes, [len(anchors[0])])
+        proposals, self.qualities = self.rpn.filter_proposals(boxes, objectness, images.image_sizes, [len(anchors[0])])
         return proposals, output
 
     def sample_anchors(self, images, anchors, targets):
@@ -121,6 +122,8 @@ class PlainDetector(nn.Module):
         return rows[positive | negative], rows[positive], torch.cat(self.rpn.box_coder.encode(boxes, inside))[positive]
 
     def rpn_losses(self, images, output, targets):
+        if self.settings.rpn.loss == "quality":
+            return quality_losses(output, targets, self.rpn.box_coder)
         objectness, deltas, anchors = output
         drawn, positive, wanted = self.sample_anchors(images, anchors, targets)
         labels = torch.zeros_like(objectness[:, 0]).index_fill_(0, positive, 1)
@@ -148,7 +151,13 @@ class PlainDetector(nn.Module):
         levels = self.levels(self.maps(images.tensors))
         proposals, _ = self.propose(images, levels)
         logits, deltas = self.predict(self.embed(levels, proposals))
-        return self.roi.postprocess_detections(logits.float(), deltas.float(), proposals, images.image_sizes)
+        return self.detections(logits.float(), deltas.float(), proposals, images.image_sizes)
+
+    def detections(self, logits, deltas, proposals, sizes):
+        """For the latest proposals."""
+        if self.settings.rpn.loss == "quality":
+            return scored_by_quality(self.roi, logits, deltas, proposals, self.qualities, sizes)
+        return self.roi.postprocess_detections(logits, deltas, proposals, sizes)
 
 
 class PlainDenseDetector(PlainDetector):

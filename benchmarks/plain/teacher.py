@@ -9,6 +9,7 @@ from torchvision.models.detection._utils import Matcher
 from torchvision.ops import FeaturePyramidNetwork, box_iou
 
 from benchmarks.plain.detector import PlainDenseDetector, stock_copy
+from benchmarks.plain.quality import quality_losses
 from daod_kernels.pyramid_roi_align.reference import pyramid_roi_align
 
 
@@ -67,7 +68,7 @@ class PlainTeacher(nn.Module):
         levels = teacher.levels(teacher.maps(images.tensors))
         proposals, output = teacher.propose(images, levels)
         logits, deltas = (part.float() for part in teacher.predict(teacher.embed(levels, proposals)))
-        boxes, _, _ = teacher.roi.postprocess_detections(logits, deltas, proposals, images.image_sizes)
+        boxes, _, _ = teacher.detections(logits, deltas, proposals, images.image_sizes)
         counts = [len(some) for some in proposals]
         return output, proposals, logits.split(counts), deltas.split(counts), [{"boxes": some} for some in boxes]
 
@@ -82,29 +83,26 @@ class PlainTeacher(nn.Module):
 
     def distillation(self, batch):
         student = self.student
-        (taught_objectness, taught_deltas, _), proposals, logits, deltas, labels = self.teach(batch["plain_target"])
+        (taught_objectness, _, _), proposals, logits, deltas, labels = self.teach(batch["plain_target"])
         images = student.batch(batch["target"])
         levels = student.levels(student.maps(images.tensors))
-        objectness, anchor_deltas, anchors = student.rpn_outputs(images, levels)
-        drawn, positive, _ = student.sample_anchors(images, anchors, labels)
+        temperature = self.distilled.temperature
+        output = student.rpn_outputs(images, levels)
+        rpn_losses = quality_losses(output, labels, student.rpn.box_coder, taught_objectness / temperature)
 
         rows = self.draw_regions(proposals, labels)
         boxes, logits, deltas = (
             [some[kept] for some, kept in zip(part, rows, strict=True)] for part in (proposals, logits, deltas)
         )
         own_logits, own_deltas = student.predict(student.embed(levels, boxes))
-        wanted = torch.cat(logits).softmax(1)
+        wanted = (torch.cat(logits) / temperature).softmax(1)
         classes = wanted.argmax(1)
         objects = classes.nonzero()[:, 0]
         own, taught = (
             part.unflatten(1, (-1, 4))[objects, classes[objects]] for part in (own_deltas, torch.cat(deltas))
         )
         return {
-            "distilled_rpn_class": F.binary_cross_entropy_with_logits(
-                objectness[drawn], taught_objectness[drawn].sigmoid()
-            ),
-            "distilled_rpn_box": F.l1_loss(anchor_deltas[positive], taught_deltas[positive], reduction="sum")
-            / len(drawn),
+            **{f"distilled_{name}": loss for name, loss in rpn_losses.items()},
             "distilled_class": F.cross_entropy(own_logits, wanted),
             "distilled_box": F.l1_loss(own.float(), taught, reduction="sum") / len(wanted),
         }

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from daod.detector.settings import DetectorSettings
     from daod.methods import Method
 
-MethodName = Literal["teacher", "source-only", "rpa", "rpa-source-only", "dapro", "teacher-rpa", "teacher-dapro"]
+MethodName = Literal["teacher", "source-only", "rpa", "rpa-source-only", "dapro"]
 ScaleName = Literal["demo", "small", "paper"]
 LABELLED_TARGET_SHARE = 1 / 3
 WITHOUT_TARGET = ("source-only", "rpa-source-only")

@@ -1,6 +1,6 @@
 """Reads run.json of format 1, which holds a run's options and not its recipe."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,23 @@ LENGTHS: dict[str, dict[str, tuple[int, ...]]] = {
     "clip-rn50": {"demo": (120, 30, 150), "small": (480, 120, 400), "paper": (55_000, 25_000, 25_000)},
 }
 
+# What the default method has gained since, with the values that switch it off.
+PYRAMID_DETECTOR = {"detector.rpn.loss": "sampled", "detector.image_size": None}
+PYRAMID_STAGE = {
+    "images.class_balance": 0.0,
+    "images.anywhere": 0.0,
+    "augmentation.invert": 0.0,
+}
+PYRAMID_TEACHER = {
+    "stages.teacher.survey.find_scale": False,
+    "stages.teacher.survey.effort": 0.0,
+}
+
+
+def _pyramid_settings(stages: Sequence[str]) -> dict[str, Any]:
+    by_stage = {f"stages.{name}.{key}": value for name in stages for key, value in PYRAMID_STAGE.items()}
+    return PYRAMID_DETECTOR | by_stage | (PYRAMID_TEACHER if "teacher" in stages else {})
+
 
 def from_format_1(stored: Mapping[str, Any], options: TrainOptions, run: Run) -> dict[str, Any]:
     """The record in today's format. The settings that it never held are left out, and so are today's."""
@@ -25,12 +42,16 @@ def from_format_1(stored: Mapping[str, Any], options: TrainOptions, run: Run) ->
         domains=tuple(stored["domains"]) or None,
         set=(),
     )
+    if earlier.method != options.method:  # which is refused for that alone, and may be a method that is gone
+        return {"code": None, "options": earlier.recipe_options(), "identity": {}, "files": {}}
     method = earlier.method_for(run.source)
     usual = LENGTHS[method.detector().network][method.scale]
     stages = [stage.name for stage in method.stages()]
     lengths = method.lengths(*usual) if len(stages) > 1 else [stored["steps"]]
 
     identity: dict[str, Any] = {f"stages.{name}.steps": steps for name, steps in zip(stages, lengths, strict=True)}
+    if method.detector().network == "fpn":
+        identity |= _pyramid_settings(stages)
     identity |= {key: stored[key] for key in ("classes", "seed", "weights", "source", "target")}
     identity |= {"batches": stored.get("batches", 1), "precision": stored.get("precision", "auto")}
 

@@ -37,12 +37,18 @@ def _batches_per_step(options: TrainOptions, processes: int) -> int:
 
 def _announce(options: TrainOptions, run: "Run", scale: str) -> None:
     from daod.detector.transfer import earlier_places
+    from daod.loading.sampler import LEAST_SIDE, vanishing_objects
 
     steps = sum(stage.steps for stage in run.recipe.stages)
     say(f"Training {options.method} at {scale} scale, {steps:,} steps, on {run.machine.describe()}")
     if options.has_labels:
         each_once = replace(run.source, samples=list(dict.fromkeys(run.source.samples)))
         say("Boxes to learn from: " + ", ".join(f"{count:,} {name}" for name, count in each_once.counts().items()))
+        if vanishing := vanishing_objects(each_once, run.recipe.detector, run.recipe.stages[0].images):
+            say(
+                f"Warning: {vanishing:,} of them have a side under {LEAST_SIDE} pixels once their images are resized, "
+                f"which is too small to learn from. Raise short_side from {run.recipe.detector.short_side} with --set"
+            )
     if options.start:
         classes = run.source.classes
         known = earlier_places(classes, options.start.classes)

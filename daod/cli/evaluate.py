@@ -49,6 +49,8 @@ class Evaluate:
     """Also write the detections to this new file, as COCO results with the data set's own ids."""
     max_detections: int | None = None
     """The most for one image. By default it is the model's own limit, which follows from its training data."""
+    no_tiles: bool = False
+    """Shrink a large image as a whole. That is faster, and loses its small objects."""
     json: JsonFlag = False
     reading: ReadOptions = field(default_factory=ReadOptions)
     machine: Machine = field(default_factory=Machine)
@@ -72,7 +74,7 @@ class Evaluate:
         from daod.runtime import processes
 
         keep_freed_memory()
-        model = Model.load(path, self.machine, self.max_detections)
+        model = Model.load(path, self.machine, self.max_detections, tiles=not self.no_tiles)
         with processes.joined(model.detector.device):
             scores, truth, results = model.test(dataset, self.classes)
             if not processes.first():

@@ -37,6 +37,8 @@ class Predict:
     """Of the boxes in pictures and label files. detections.json holds all."""
     max_detections: int | None = None
     """The most for one image. By default it is the model's own limit, which follows from its training data."""
+    no_tiles: bool = False
+    """Shrink a large image as a whole. That is faster, and loses its small objects."""
     machine: Machine = field(default_factory=Machine)
 
     def _read_images(self) -> Dataset:
@@ -63,7 +65,7 @@ class Predict:
         dataset = self._read_images()
         folder.check_names(dataset)
         keep_freed_memory()
-        model = daod.load(self.model, max_detections=self.max_detections, **vars(self.machine))
+        model = daod.load(self.model, max_detections=self.max_detections, tiles=not self.no_tiles, **vars(self.machine))
         checked(replace(dataset, classes=(), problems=()))
         with weights.open("rb") as file:
             model_digest = hashlib.file_digest(file, "sha256").hexdigest()
@@ -71,6 +73,7 @@ class Predict:
             "MODEL": model_digest,
             "IMAGES": str(self.images.resolve()),
             "--max-detections": self.max_detections,
+            "--no-tiles": self.no_tiles,
         }
         outcome = folder.fill(model, dataset, settings)
         say(

@@ -212,6 +212,25 @@ def unused_renames(datasets: Sequence[Dataset]) -> list[str]:
     return [name for name in names if all(name in dataset.unused_renames for dataset in datasets)]
 
 
+def median_size(dataset: Dataset) -> tuple[int, int]:
+    """The median width and height of the images."""
+    sizes = [(sample.width, sample.height) for sample in dataset.samples]
+    width, height = np.percentile(sizes, 50, axis=0, method="nearest").tolist()
+    return width, height
+
+
+def spread_places(total: int, count: int) -> list[int]:
+    """At most `count` of `total` places, evenly spaced from the first to the last."""
+    return np.linspace(0, total - 1, min(count, total)).astype(int).tolist()
+
+
+def spread_over(dataset: Dataset, count: int) -> Dataset:
+    """At most `count` of the images, evenly spaced."""
+    return dataclasses.replace(
+        dataset, samples=[dataset.samples[place] for place in spread_places(len(dataset), count)]
+    )
+
+
 def relative_names(dataset: Dataset) -> list[Path]:
     """Each image's path below the folder that holds them all."""
     paths = [sample.path.absolute() for sample in dataset.samples]

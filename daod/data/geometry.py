@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 
 def enclosing(xs: Sequence[float], ys: Sequence[float]) -> tuple[float, ...]:
     return min(xs), min(ys), max(xs), max(ys)
@@ -21,3 +23,8 @@ def rotated(corners: Sequence[float], degrees: float) -> Sequence[float]:
 
 def from_centre(x: float, y: float, width: float, height: float) -> tuple[float, ...]:
     return x - width / 2, y - height / 2, x + width / 2, y + height / 2
+
+
+def box_sides(corners: np.ndarray) -> np.ndarray:
+    """The side of the square that has each box's area."""
+    return np.sqrt((corners[:, 2:] - corners[:, :2]).prod(1))

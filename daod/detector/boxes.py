@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 MAX_LOG_GROWTH = math.log(1000 / 16)
+UNIT_WEIGHTS = (1.0, 1.0)  # of the RPN's deltas
 TINY_AREA = 1e-9  # keeps the overlap of two padding rows at 0
 
 
@@ -64,6 +65,16 @@ def intersections(first: Tensor, second: Tensor) -> Tensor:
 def iou_from(shared: Tensor, first_areas: Tensor, second_areas: Tensor) -> Tensor:
     union = (first_areas + TINY_AREA)[..., None] + second_areas[..., None, :]
     return shared / union.sub_(shared)
+
+
+def paired_iou(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """The IoU and the generalised IoU (Rezatofighi et al., 2019) of each box with the other one in its row."""
+    inner, outer = torch.minimum(first, second), torch.maximum(first, second)
+    widths, heights = (inner[..., 2:] - outer[..., :2]).clamp_min(0).unbind(-1)
+    shared = widths * heights
+    union = area(first) + area(second) - shared + TINY_AREA
+    hull = area(torch.cat([inner[..., :2], outer[..., 2:]], -1)) + TINY_AREA
+    return shared / union, shared / union + union / hull - 1
 
 
 def iou(first: Tensor, second: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The one Faster R-CNN that every method trains: a backbone, an RPN and a region head."""
 
+import copy
 from dataclasses import replace
 from typing import NamedTuple, Self
 
@@ -16,9 +17,10 @@ from daod.detector.heads.clip import ClipHead
 from daod.detector.heads.dense import DenseHead
 from daod.detector.imported.network import LevelwiseRpn, ResNetPyramid, TorchvisionHead
 from daod.detector.layers import PUBLISHED_WIDTH, freeze_norms
+from daod.detector.losses import SampledRpnLoss, box_loss, quality_rpn_loss
 from daod.detector.matching import Draw, draw_balanced, match
 from daod.detector.outputs import Depth, Outputs, Regions
-from daod.detector.rpn import Rpn, box_loss
+from daod.detector.rpn import Rpn
 from daod.detector.settings import DetectorSettings
 from daod.detector.structures import Detections, ImageBatch, Proposals, Targets, take
 from daod.detector.suppression import hard_nms
@@ -70,11 +72,18 @@ class FasterRcnn(nn.Module):
         self.settings = settings
         self.kernels = kernels
         self.backbone, self.head, self.rpn = _parts(settings)
+        self.rpn_losses = quality_rpn_loss if settings.rpn.loss == "quality" else SampledRpnLoss(settings.rpn)
         freeze_norms(self)
 
     @property
     def device(self) -> torch.device:
         return self.rpn.conv.weight.device
+
+    def with_settings(self, settings: DetectorSettings) -> Self:
+        """The same layers, with other sizes or limits."""
+        changed = copy.copy(self)
+        changed.settings = settings
+        return changed
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -96,11 +105,12 @@ class FasterRcnn(nn.Module):
             outputs = replace(outputs, regions=self.classify(outputs, outputs.proposals))
         return outputs
 
-    def propose(self, outputs: Outputs, *, for_training: bool) -> Proposals:
-        """The RPN's proposals, or those that came with the images."""
-        counts = self.settings.rpn.train_proposals if for_training else self.settings.rpn.test_proposals
+    def propose(self, outputs: Outputs, *, for_training: bool, multiple: int = 1) -> Proposals:
+        """The RPN's proposals, or those that came with the images. A large tile takes a `multiple` of them."""
+        before, after = self.settings.rpn.train_proposals if for_training else self.settings.rpn.test_proposals
+        counts = (multiple * before, multiple * after)
         if given := outputs.images.proposals:
-            return Proposals(given.boxes[:, : counts[1]], given.valid[:, : counts[1]])
+            return given.first(counts[1])
         return self.rpn.propose(outputs.rpn, outputs.images.sizes, counts, self.kernels)
 
     def extents(self, outputs: Outputs) -> Tensor | None:
@@ -116,16 +126,23 @@ class FasterRcnn(nn.Module):
 
     def regions_from(self, proposals: Proposals, embeddings: Tensor) -> Regions:
         logits = self.head.logits(embeddings, self.kernels)
-        return Regions(proposals.boxes, proposals.valid, embeddings, logits, self.head.deltas(embeddings))
+        deltas = self.head.deltas(embeddings)
+        return Regions(proposals.boxes, proposals.valid, embeddings, logits, deltas, proposals.quality)
 
     def candidates(self, regions: Regions, sizes: Tensor, min_score: float | None = None) -> Detections:
-        """Each region's refined box for each class, before suppression."""
+        """Each region's refined box for each class, before suppression.
+
+        `min_score` applies to the class's probability. If the RPN estimates its boxes' quality, the score is then the
+        geometric mean of the two.
+        """
         scores = regions.logits.softmax(2)[..., :-1]
         boxes = clip(decode(regions.deltas, regions.boxes[:, :, None], DELTA_WEIGHTS).flatten(1, 2), sizes)
         labels = torch.arange(scores.shape[2], device=scores.device).expand_as(scores)
         likely = regions.valid[..., None] & (
             scores > (self.settings.head.min_score if min_score is None else min_score)
         )
+        if regions.quality is not None:
+            scores = (scores * regions.quality[..., None]).sqrt()
         return Detections(boxes, labels.flatten(1), scores.flatten(1), likely.flatten(1) & (shorter_side(boxes) > 0))
 
     def detections(self, outputs: Outputs, min_score: float | None = None) -> Detections:
@@ -151,7 +168,7 @@ class FasterRcnn(nn.Module):
         embeddings = self.embed(outputs, regions.boxes)
         deltas = deltas_of_class(self.head.deltas(embeddings), regions.labels)
         wanted = encode(regions.objects, regions.boxes, DELTA_WEIGHTS)
-        return self.rpn.losses(outputs.rpn, outputs.images.sizes, targets) | {
+        return self.rpn_losses(outputs.rpn, outputs.images.sizes, targets) | {
             "class": self.head.class_loss(embeddings, regions.labels, regions.draw.valid, self.kernels),
             "box": box_loss(deltas, wanted, regions.draw, settings.smooth_l1_beta),
         }

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from daod.detector.boxes import area, intersections, iou_from
-from daod.detector.structures import Targets
+from daod.detector.structures import Targets, take
 
 TIE = 1e-4  # overlaps that differ by less than this share are equal, so that rounding does not choose among them
 
@@ -27,6 +27,15 @@ class Draw(NamedTuple):
     foreground: Tensor
 
 
+class Assignment(NamedTuple):
+    """The anchors that are trained to find the objects."""
+
+    indices: Tensor  # [B, K]
+    valid: Tensor  # [B, K]
+    objects: Tensor  # [B, K, 4]: the box that each should give
+    ignored: Tensor  # [B, A]: the anchor lies in an ignored region
+
+
 def _without_unused_rows(targets: Targets) -> Targets:
     """On a CPU, where reading a value costs nothing, the rows after the last one in use are cut off."""
     if not targets.valid.is_cpu or torch.compiler.is_compiling():
@@ -34,6 +43,30 @@ def _without_unused_rows(targets: Targets) -> Targets:
     in_use = (targets.valid | targets.ignored).any(0).nonzero()
     count = int(in_use[-1]) + 1 if len(in_use) else 1
     return Targets(*(column[:, :count] for column in targets))
+
+
+def _overlaps(boxes: Tensor, usable: Tensor | None, targets: Targets) -> tuple[Tensor, Tensor]:
+    """The `[B, G, N]` IoU of each object with each usable box, and which `[B, N]` boxes lie in an ignored region."""
+    shared = intersections(targets.boxes, boxes)
+    box_areas = area(boxes)
+    in_ignored_region = (shared * targets.ignored[..., None]).amax(1) > box_areas / 2
+    overlaps = iou_from(shared, area(targets.boxes), box_areas).mul_(targets.valid[..., None])
+    return (overlaps if usable is None else overlaps.mul_(usable[:, None])), in_ignored_region
+
+
+def assign_best(anchors: Tensor, usable: Tensor | None, targets: Targets, count: int) -> Assignment:
+    """Give each object the `count` anchors that fit it best, however small it is.
+
+    The fit is the IoU, lowered by the distance of the centres. An anchor serves only the object that it fits best.
+    """
+    targets = _without_unused_rows(targets)
+    overlaps, in_ignored_region = _overlaps(anchors, usable, targets)
+    own, theirs = ((boxes[..., :2] + boxes[..., 2:]) / 2 for boxes in (targets.boxes, anchors))
+    distances = (own[..., :1] - theirs[:, 0]).square_().add_((own[..., 1:] - theirs[:, 1]).square_())
+    fits = overlaps.div_(distances.div_(area(targets.boxes)[..., None] + 1).add_(1))
+    best, indices = (part.flatten(1) for part in fits.topk(count))
+    valid = (best > 0) & (best >= take(fits.amax(1), indices))
+    return Assignment(indices, valid, targets.boxes.repeat_interleave(count, 1), in_ignored_region)
 
 
 def match(
@@ -47,12 +80,7 @@ def match(
         keep_best: The boxes that overlap an object most are foreground too, however little that is.
     """
     targets = _without_unused_rows(targets)
-    shared = intersections(targets.boxes, boxes)
-    box_areas = area(boxes)
-    in_ignored_region = (shared * targets.ignored[..., None]).amax(1) > box_areas / 2
-    overlaps = iou_from(shared, area(targets.boxes), box_areas).mul_(targets.valid[..., None])
-    if usable is not None:
-        overlaps = overlaps.mul_(usable[:, None])
+    overlaps, in_ignored_region = _overlaps(boxes, usable, targets)
     best, objects = overlaps.max(1)
     foreground = best >= high
     if keep_best:

@@ -34,6 +34,7 @@ class Regions(NamedTuple):
     embeddings: Tensor  # [B, R, D]
     logits: Tensor  # [B, R, classes + 1], with the background last
     deltas: Tensor  # [B, R, classes, 4]
+    quality: Tensor | None = None  # [B, R]: that of the proposals
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Outputs:
                 level_names=self.level_names,
                 padding=self.padding.of(rows[half]),
                 rpn=rpn[half],
-                proposals=self.proposals and Proposals(*(column[rows[half]] for column in self.proposals)),
+                proposals=self.proposals and self.proposals.of(rows[half]),
             )
             for half, images in enumerate((first, second))
         ]

@@ -8,19 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from daod.detector.anchors import Anchors
-from daod.detector.boxes import clip, corner_limits, decode, encode, shorter_side
+from daod.detector.boxes import UNIT_WEIGHTS, clip, decode, shorter_side
 from daod.detector.layers import init_normal
-from daod.detector.matching import Draw, draw_balanced, match
 from daod.detector.padding import Padding, erase, spatial_mean
 from daod.detector.settings import RpnSettings
-from daod.detector.structures import Proposals, Targets, masked_mean, take
+from daod.detector.structures import Proposals, take
 from daod_kernels import Backend, nms
 
-NEGATIVE_IOU = 0.3
-SAMPLES = 256  # anchors of each image that are trained on
-FOREGROUND_FRACTION = 0.5
 MIN_PROPOSAL_SIDE = 1e-2
-UNIT_WEIGHTS = (1.0, 1.0)
+FIRST_QUALITY_LOGIT = -4.6  # 1%, so that the many empty anchors do not swamp the first steps
 
 
 class RpnOutput(NamedTuple):
@@ -40,18 +36,6 @@ def standardise(level: Tensor, mask: Tensor | None) -> Tensor:
     return centred * (variance + 1e-5).rsqrt()
 
 
-def box_loss(deltas: Tensor, wanted: Tensor, draw: Draw, beta: float = 0.0) -> Tensor:
-    """The smooth L1 error of the foreground's `[B, K, 4]` deltas, over the number of all drawn boxes."""
-    foreground = draw.foreground[..., None]
-    errors = F.smooth_l1_loss(deltas, torch.where(foreground, wanted, deltas.detach()), reduction="sum", beta=beta)
-    return errors / draw.valid.sum().clamp_min(1)
-
-
-def objectness_loss(logits: Tensor, wanted: Tensor, draw: Draw) -> Tensor:
-    """The mean binary cross-entropy of the drawn anchors' `[B, K]` logits with the wanted probabilities."""
-    return masked_mean(F.binary_cross_entropy_with_logits(logits, wanted, reduction="none"), draw.valid)
-
-
 class Rpn(nn.Module):
     """One 3×3 convolution, and from it an objectness logit and a box for each anchor. All levels share them."""
 
@@ -65,6 +49,9 @@ class Rpn(nn.Module):
         self.regressor = nn.Conv2d(hidden, 4 * self.anchors.per_cell, 1)
         for layer in (self.conv, self.objectness, self.regressor):
             init_normal(layer, 0.01)
+        if settings.loss == "quality":
+            assert self.objectness.bias is not None
+            nn.init.constant_(self.objectness.bias, FIRST_QUALITY_LOGIT)
 
     def hidden(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
         """RPN_conv of RPA's Eq. 5, with the ReLU that the RPN's two outputs see."""
@@ -104,23 +91,6 @@ class Rpn(nn.Module):
         scores = torch.where(shorter_side(boxes) > MIN_PROPOSAL_SIDE, scores, -torch.inf)
         kept = nms(boxes, scores, self.settings.nms_iou, after, groups, backend=kernels)
         valid = kept >= 0
-        return Proposals(torch.where(valid[..., None], take(boxes, kept.clamp_min(0)), 0), valid)
-
-    def sample(self, output: RpnOutput, sizes: Tensor, targets: Targets) -> tuple[Draw, Tensor]:
-        """A balanced draw of anchors, and for each the `[B, K]` row of the targets that it overlaps most."""
-        anchors, usable = output.anchors, output.on_image
-        if self.settings.ignore_border_anchors:
-            within = ((anchors >= 0) & (anchors <= corner_limits(sizes))).all(2)
-            usable = within if usable is None else usable & within
-        matches = match(anchors, usable, targets, NEGATIVE_IOU, self.settings.positive_iou, keep_best=True)
-        draw = draw_balanced(matches.foreground, matches.background, SAMPLES, FOREGROUND_FRACTION)
-        return draw, take(matches.objects, draw.indices)
-
-    def losses(self, output: RpnOutput, sizes: Tensor, targets: Targets) -> dict[str, Tensor]:
-        """The two RPN terms of RPA's Eq. 2."""
-        draw, objects = self.sample(output, sizes, targets)
-        wanted = encode(take(targets.boxes, objects), output.anchors[draw.indices], UNIT_WEIGHTS)
-        return {
-            "rpn_class": objectness_loss(take(output.objectness, draw.indices), draw.foreground.float(), draw),
-            "rpn_box": box_loss(take(output.deltas, draw.indices), wanted, draw, self.settings.smooth_l1_beta),
-        }
+        rows = kept.clamp_min(0)
+        quality = take(scores, rows).sigmoid() if self.settings.loss == "quality" else None
+        return Proposals(torch.where(valid[..., None], take(boxes, rows), 0), valid, quality)

@@ -27,7 +27,11 @@ class RpnSettings:
     """The width of the hidden layer, and of a feature pyramid. By default it is that of the backbone's map."""
     standardise: bool = False
     """Centre each channel of the map, and scale all to variance 1. CLIP's maps vary little around large means."""
+    loss: Literal["sampled", "quality"] = "sampled"
+    """`sampled` is Faster R-CNN's, on a draw of 256 anchors. With `quality`, every anchor learns how well its box fits
+    an object, and that estimate becomes part of each detection's score."""
     positive_iou: PositiveFraction = 0.7
+    """This and the next two settings are for the `sampled` loss."""
     ignore_border_anchors: bool = False
     smooth_l1_beta: NonNegativeFloat = 0.0
     nms_iou: Fraction = 0.7
@@ -68,6 +72,8 @@ class DetectorSettings:
     short_side: PositiveInt
     """Images are resized to this short side, unless the long side would then pass `long_side`."""
     long_side: PositiveInt
+    image_size: tuple[PositiveInt, PositiveInt] | None = None
+    """The width and height of the usual image, before resizing. Without it, an image is never cut into tiles."""
     rpn: RpnSettings
     head: HeadSettings
     classes: tuple[str, ...] = field(default=(), metadata=FIXED)
@@ -75,6 +81,17 @@ class DetectorSettings:
     @property
     def is_imported(self) -> bool:
         return self.network.startswith("torchvision")
+
+    @property
+    def usual_zoom(self) -> float:
+        """The factor by which an image of `image_size` is resized."""
+        assert self.image_size
+        return min(self.short_side / min(self.image_size), self.long_side / max(self.image_size))
+
+    def zoomed(self, factor: float) -> "DetectorSettings":
+        """The settings for images that are resized to `factor` times their present size."""
+        short_side, long_side = (max(round(factor * side), 1) for side in (self.short_side, self.long_side))
+        return replace(self, short_side=short_side, long_side=long_side)
 
     def with_max_detections(self, count: int) -> "DetectorSettings":
         """The settings with another limit on an image's detections. A higher one gets the proposals that it needs."""

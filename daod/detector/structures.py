@@ -15,6 +15,17 @@ class Proposals(NamedTuple):
 
     boxes: Tensor  # [B, P, 4]
     valid: Tensor  # [B, P]
+    quality: Tensor | None = None  # [B, P]: the expected IoU with an object, if the RPN estimates it
+
+    def _part(self, index: slice | tuple[slice, slice]) -> "Proposals":
+        return Proposals(self.boxes[index], self.valid[index], None if self.quality is None else self.quality[index])
+
+    def of(self, images: slice) -> "Proposals":
+        return self._part(images)
+
+    def first(self, count: int) -> "Proposals":
+        """Each image's best."""
+        return self._part((slice(None), slice(count)))
 
 
 class ImageBatch(NamedTuple):

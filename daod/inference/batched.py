@@ -3,7 +3,10 @@
 Only images of the same size share a batch. None is padded, so its detections do not depend on its neighbours.
 """
 
+import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +14,13 @@ import torch
 
 from daod.detector.faster_rcnn import FasterRcnn
 from daod.detector.outputs import Depth
-from daod.detector.settings import HeadSettings
+from daod.detector.settings import DetectorSettings, HeadSettings
 from daod.detector.structures import Detections, Proposals, full_canvas
 from daod.detector.suppression import hard_nms
 from daod.errors import DaodError
+from daod.inference.found import Found
 from daod.inference.inputs import Input
+from daod.inference.tiles import merged, usual_images
 from daod.loading.batch import pad_boxes, to_device
 from daod_kernels import Backend
 
@@ -33,14 +38,6 @@ class Variant(NamedTuple):
     """Add the true boxes to the proposals, as RPA's Figure 1 does."""
 
 
-class Found(NamedTuple):
-    """The scored boxes of one image, best first, in its own pixels."""
-
-    boxes: np.ndarray  # [N, 4]
-    labels: np.ndarray  # [N]
-    scores: np.ndarray  # [N]
-
-
 class ImageResult(NamedTuple):
     """What was found in one image."""
 
@@ -52,7 +49,7 @@ class ImageResult(NamedTuple):
 def _on_host(detections: Detections, inputs: Sequence[Input]) -> list[Found]:
     boxes, labels, scores, valid = (column.cpu().numpy() for column in detections)
     return [
-        Found((boxes[row, kept] / image.zoom).clip(0, image.own_size * 2), labels[row, kept], scores[row, kept])
+        image.in_own_pixels(Found(boxes[row, kept], labels[row, kept], scores[row, kept]))
         for row, (image, kept) in enumerate(zip(inputs, valid, strict=True))
     ]
 
@@ -73,22 +70,26 @@ def _detect_batch(inputs: Sequence[Input], variants: Sequence[Variant], *, half:
     first, device = variants[0].detector, variants[0].detector.device
     pixels = torch.stack([image.pixels.permute(1, 2, 0) for image in inputs]).to(device).permute(0, 3, 1, 2)
     images = full_canvas(pixels, _padded([image.proposals for image in inputs], device))
+    room = usual_images(math.prod(pixels.shape[2:]), first.settings) if inputs[0].tile else 1
 
     with torch.autocast(device.type, torch.float16 if device.type == "cuda" else torch.bfloat16, enabled=half):
-        outputs = first(images, Depth.PROPOSALS)
+        outputs = first(images, Depth.RPN)
+        outputs = replace(outputs, proposals=first.propose(outputs, for_training=False, multiple=room))
         own = outputs.proposals, first.embed(outputs, outputs.proposals.boxes)
         with_true_boxes = own
         if any(variant.true_boxes for variant in variants):
             true = _padded([image.true_boxes for image in inputs], device)
             assert true
-            both = Proposals(*(torch.cat(pair, 1) for pair in zip(outputs.proposals, true, strict=True)))
+            boxes = torch.cat([outputs.proposals.boxes, true.boxes], 1)
+            both = Proposals(boxes, torch.cat([outputs.proposals.valid, true.valid], 1))
             with_true_boxes = both, torch.cat([own[1], first.embed(outputs, true.boxes)], 1)
 
     found = []
     for detector, suppress, true_boxes in variants:
         proposals, embeddings = with_true_boxes if true_boxes else own
         candidates = detector.candidates(detector.regions_from(proposals, embeddings.float()), images.sizes)
-        found.append(suppress(candidates, detector.settings.head, detector.kernels))
+        head = detector.settings.head
+        found.append(suppress(candidates, replace(head, max_detections=room * head.max_detections), detector.kernels))
     by_image = zip(*(_on_host(some, inputs) for some in (_ranked(outputs.proposals), *found)), strict=True)
     return [
         ImageResult(proposals, detections, image.moment)
@@ -115,13 +116,35 @@ def _windows(inputs: Iterable[Input], device: torch.device) -> Iterator[list[Inp
     yield window
 
 
+def _detect_each(
+    inputs: Iterable[Input], variants: Sequence[Variant], *, half: bool
+) -> Iterator[tuple[Input, ImageResult]]:
+    for window in _windows(inputs, variants[0].detector.device):
+        places_by_kind: dict[object, list[int]] = {}
+        for place, image in enumerate(window):
+            places_by_kind.setdefault((image.pixels.shape, image.tile is None), []).append(place)
+        results: dict[int, ImageResult] = {}
+        for places in places_by_kind.values():
+            results |= zip(places, _detect_batch([window[place] for place in places], variants, half=half), strict=True)
+        yield from ((image, results[place]) for place, image in enumerate(window))
+
+
+def _from_tiles(image: Input, parts: Sequence[ImageResult], settings: DetectorSettings) -> ImageResult:
+    room = usual_images(math.prod(image.own_size) * settings.usual_zoom**2, settings)
+    proposals = Found(*map(np.concatenate, zip(*(part.proposals for part in parts), strict=True)))
+    detections = [
+        merged(found, settings.head.nms_iou, room * settings.head.max_detections)
+        for found in zip(*(part.detections for part in parts), strict=True)
+    ]
+    return ImageResult(proposals.select(np.argsort(-proposals.scores, kind="stable")), detections, image.moment)
+
+
 def detect(inputs: Iterable[Input], variants: Sequence[Variant], *, half: bool = False) -> Iterator[ImageResult]:
     """Each image's result, in order. The variants' detectors may differ in their class and box layers alone."""
-    for window in _windows(inputs, variants[0].detector.device):
-        places_by_size: dict[torch.Size, list[int]] = {}
-        for place, image in enumerate(window):
-            places_by_size.setdefault(image.pixels.shape, []).append(place)
-        results: dict[int, ImageResult] = {}
-        for places in places_by_size.values():
-            results |= zip(places, _detect_batch([window[place] for place in places], variants, half=half), strict=True)
-        yield from (results[place] for place in range(len(window)))
+    results = _detect_each(inputs, variants, half=half)
+    for image, result in results:
+        if image.tile:
+            others = [other for _, other in itertools.islice(results, image.tile_count - 1)]
+            yield _from_tiles(image, [result, *others], variants[0].detector.settings)
+        else:
+            yield result

@@ -10,8 +10,10 @@ import torch
 from daod.data import Dataset
 from daod.data.dataset import name_key
 from daod.detector.faster_rcnn import FasterRcnn
+from daod.detector.settings import DetectorSettings
 from daod.errors import DaodError
-from daod.inference.batched import Found, Variant, detect
+from daod.inference.batched import Variant, detect
+from daod.inference.found import Found
 from daod.inference.inputs import load_inputs
 from daod.runtime import processes
 from daod.runtime.progress import track
@@ -49,6 +51,11 @@ def detect_dataset(
         for place, name in enumerate(variants)
     }
     return proposals, detections
+
+
+def detect_at(detector: FasterRcnn, settings: DetectorSettings, dataset: Dataset, *, half: bool = False) -> Results:
+    """The detections with other settings, such as another size of the images."""
+    return detect_dataset(dataset, {"": Variant(detector.with_settings(settings))}, "Searching", half=half)[1][""]
 
 
 def _chosen_labels(own: Sequence[str], chosen: Sequence[str]) -> list[int]:

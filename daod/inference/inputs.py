@@ -1,7 +1,8 @@
 """Whatever a user gives as an image, resized for a detector."""
 
 import math
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from os import PathLike
 from pathlib import Path
@@ -16,27 +17,36 @@ from daod.data.images import image_size, read_image, stretched, to_rgb
 from daod.data.videos import Frame, is_video, read_video
 from daod.detector.settings import DetectorSettings
 from daod.errors import DaodError
+from daod.inference.found import Found
 from daod.inference.prefetching import prefetched
-from daod.loading.images import as_input
+from daod.inference.tiles import Tile, in_whole_image, tiles_of
+from daod.loading.images import as_input, as_tensor
 
 Picture = str | PathLike[str] | Image.Image | np.ndarray | Tensor | Frame
 LARGE_PIXELS = 12_000_000
 
 
 class Input(NamedTuple):
-    """One image, ready for a detector. Its boxes are in the resized pixels."""
+    """One image or one of its tiles, ready for a detector. Its boxes are in the resized pixels."""
 
     pixels: Tensor  # [3, H, W], from 0 to 255
-    own_size: tuple[int, int]  # its width and height before resizing
+    own_size: tuple[int, int]  # the image's width and height before resizing
     proposals: np.ndarray | None = None  # [P, 4], in place of the RPN's
     true_boxes: np.ndarray | None = None  # [N, 4]
     moment: tuple[int, float] | None = None  # of a video's frame: its number, and its time in seconds
+    tile: Tile | None = None
+    tile_count: int = 0  # of the image, whose tiles follow each other
 
     @property
     def zoom(self) -> np.ndarray:
         """`[4]`: what multiplies a box's corners on the way from the image's own pixels to the resized ones."""
         _, height, width = self.pixels.shape
-        return np.tile(np.divide((width, height), self.own_size), 2)
+        return np.tile(np.divide(self.tile.size if self.tile else (width, height), self.own_size), 2)
+
+    def in_own_pixels(self, found: Found) -> Found:
+        """What was found in `pixels`, in the image as it was given."""
+        found = in_whole_image(found, self.tile) if self.tile else found
+        return found._replace(boxes=(found.boxes / self.zoom).clip(0, self.own_size * 2))
 
 
 def _array_as_image(array: np.ndarray) -> Image.Image:
@@ -94,12 +104,37 @@ def each_picture(given: Any) -> Iterator[Picture]:
             yield picture.copy() if isinstance(picture, np.ndarray) else picture
 
 
-def _input(picture: Picture | Sample, settings: DetectorSettings) -> Input:
-    image = as_image(picture.path if isinstance(picture, Sample) else picture)
-    pixels = as_input(image, settings)
-    loaded = Input(pixels, image.size)
-    if isinstance(picture, Frame):
-        return loaded._replace(moment=(picture.number, picture.time))
+class _Source:
+    """A picture that is decoded once, by the first thread that needs it, and kept until its last tile is cut."""
+
+    def __init__(self, picture: Picture | Sample, settings: DetectorSettings) -> None:
+        self.picture = picture
+        self.moment = (picture.number, picture.time) if isinstance(picture, Frame) else None
+        self._image: Image.Image | None = None
+        self._lock = threading.Lock()
+        if isinstance(picture, Sample):
+            self.size = (picture.width, picture.height)
+        elif isinstance(picture, str | PathLike):
+            self.size = image_size(picture)
+        else:
+            self.size = self.image().size
+        has_proposals = isinstance(picture, Sample) and picture.proposals is not None
+        self.tiles = [] if has_proposals else tiles_of(*self.size, settings)
+
+    def parts(self) -> Sequence[Tile | None]:
+        """Its tiles, or None for the whole image."""
+        return self.tiles or (None,)
+
+    def image(self) -> Image.Image:
+        with self._lock:
+            if self._image is None:
+                self._image = as_image(self.picture.path if isinstance(self.picture, Sample) else self.picture)
+            return self._image
+
+
+def _whole(source: _Source, settings: DetectorSettings) -> Input:
+    image, picture = source.image(), source.picture
+    loaded = Input(as_input(image, settings), image.size, moment=source.moment)
     if not isinstance(picture, Sample):
         return loaded
 
@@ -112,19 +147,24 @@ def _input(picture: Picture | Sample, settings: DetectorSettings) -> Input:
     )
 
 
-def _is_large_file(picture: Picture | Sample) -> bool:
-    if isinstance(picture, Sample):
-        return picture.width * picture.height > LARGE_PIXELS
-    return isinstance(picture, str | PathLike) and math.prod(image_size(picture)) > LARGE_PIXELS
+def _input(source: _Source, tile: Tile | None, settings: DetectorSettings) -> Input:
+    if tile is None:
+        return _whole(source, settings)
+    image = source.image()
+    pixels = as_tensor(image, tile.size, tile.window)
+    return Input(pixels, image.size, moment=source.moment, tile=tile, tile_count=len(source.tiles))
 
 
 def load_inputs(pictures: Iterable[Picture | Sample], settings: DetectorSettings) -> Iterator[Input]:
-    """Decode and resize in threads. Large files all go through one thread, so that they take the memory of one."""
+    """Decode and resize in threads. Large images all go through one thread, so that they take the memory of one."""
+    sources = (_Source(picture, settings) for picture in pictures)
+    parts = ((source, tile) for source in sources for tile in source.parts())
     with ThreadPoolExecutor(1) as one_at_a_time:
 
-        def load(picture: Picture | Sample) -> Input:
-            if _is_large_file(picture):
-                return one_at_a_time.submit(_input, picture, settings).result()
-            return _input(picture, settings)
+        def load(part: tuple[_Source, Tile | None]) -> Input:
+            source, tile = part
+            if math.prod(source.size) > LARGE_PIXELS:
+                return one_at_a_time.submit(_input, source, tile, settings).result()
+            return _input(source, tile, settings)
 
-        yield from prefetched(load, pictures)
+        yield from prefetched(load, parts)

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from daod.errors import DaodError
-from daod.inference.writers import Found
+from daod.inference.found import Found
 from daod.runtime.files import check_version, write_text
 
 FORMAT = 2

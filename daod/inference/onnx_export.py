@@ -21,8 +21,10 @@ from daod.detector.layers import SkipInit
 from daod.detector.structures import Detections, full_canvas
 from daod.errors import DaodError
 from daod.inference.onnx_resizing import resizing_model
+from daod.inference.tiles import tiles_of
 from daod.loading.images import input_size
 from daod.runtime.files import replacing
+from daod.runtime.progress import say
 
 FORMAT = 1  # of the file's inputs, outputs and metadata
 OPSET = 18
@@ -191,3 +193,6 @@ def export_onnx(detector: FasterRcnn, path: Path, options: GraphOptions) -> None
     onnx.helper.set_model_props(whole, {"format": str(FORMAT), "classes": json.dumps(settings.classes)})
     with replacing(path) as partial:
         partial.write_bytes(whole.SerializeToString())
+    if settings.image_size and (options.size is None or tiles_of(*options.size, settings)):
+        width, height = settings.image_size
+        say(f"The graph cuts no tiles. It suits images of about {width}×{height}, and shrinks larger ones as a whole")

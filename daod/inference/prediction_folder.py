@@ -14,9 +14,9 @@ from daod.data.images import ImageError
 from daod.data.videos import Frame, VideoError, read_video, video_timing
 from daod.errors import DaodError
 from daod.inference import writers
+from daod.inference.found import Found
 from daod.inference.journal import Journal, JournalFrame, open_journal
 from daod.inference.video_writer import write_video
-from daod.inference.writers import Found
 from daod.runtime.files import DETECTIONS, JOURNAL, PREDICTION_FOLDERS, owning
 from daod.runtime.progress import say, track
 from daod.scoring.results import FrameResults, Results

@@ -10,7 +10,7 @@ from PIL import Image
 from daod.data import Sample
 from daod.data.videos import import_av, read_video, video_timing
 from daod.errors import DaodError
-from daod.inference.writers import Found
+from daod.inference.found import Found
 from daod.reporting.drawing import draw_detections
 from daod.runtime.files import replacing
 

@@ -3,28 +3,17 @@
 import xml.etree.ElementTree as xml
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import yaml
 
 from daod.data import Sample, read_image
 from daod.data.dataset import NOT_TEXT
+from daod.inference.found import Found
 from daod.reporting.drawing import draw_detections
 from daod.runtime.files import replacing, write_text
 
 ORIGIN = "model-labelled by daod-suite; not checked by a person"
-
-
-class Found(NamedTuple):
-    """The detections in one image, in its upright pixels."""
-
-    boxes: np.ndarray  # [N, 4] corners
-    labels: np.ndarray
-    scores: np.ndarray
-
-    def reaching(self, min_score: float) -> "Found":
-        return Found(*(column[self.scores >= min_score] for column in self))
 
 
 def write_picture(path: Path, sample: Sample, classes: Sequence[str], found: Found) -> None:

@@ -9,10 +9,15 @@ import numpy as np
 from pydantic import PositiveInt
 
 from daod.data import Dataset, Kind, Sample
-from daod.detector.settings import DetectorSettings, PositiveFloats
+from daod.data.geometry import box_sides
+from daod.detector.settings import DetectorSettings, Fraction, PositiveFloats
 from daod.loading.images import resized
 
 OBJECT_PLACES = (0.2, 0.8)  # the part of a window's width and height in which its object's centre may lie
+CLASS_EXPONENT = 0.25  # a class is drawn in proportion to this power of its number of objects
+LEAST_SIDE = 4  # pixels
+TOO_SMALL = 1.5  # times smaller than the smallest anchor; such objects are enlarged to as many times its size
+MAX_ENLARGEMENT = 2.0  # times the usual image's zoom
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +30,10 @@ class ImageSettings:
     """One of these is drawn for each image, and multiplies the detector's `short_side`."""
     crop: tuple[PositiveInt, PositiveInt] | None = None
     """The width and height of the window that is cut from the resized image. A source's window holds an object."""
+    class_balance: Fraction = 0.0
+    """The share of the crops that are drawn by class, and not by image, so that rare classes are seen often."""
+    anywhere: Fraction = 0.0
+    """The share of the crops that lie anywhere in their image, and not around an object."""
     max_objects: PositiveInt | None = None
     """If given, a crop's objects beyond this number count as background."""
 
@@ -44,8 +53,54 @@ def whole_image(index: int, sample: Sample, settings: DetectorSettings) -> Crop:
     return Crop(index, flipped=False, size=size, window=(0, 0, *size))
 
 
+class ObjectsByRarity:
+    """Draws a data set's objects so that rare classes come up far more often than their share."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        boxes = dataset.boxes()
+        objects = boxes.kinds == Kind.OBJECT
+        labels = boxes.labels[objects]
+        self.images = boxes.images[objects]
+        self.corners = boxes.corners[objects]
+        self.cumulative_weights = np.cumsum(np.bincount(labels)[labels] ** (CLASS_EXPONENT - 1))
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def draw(self, random: np.random.Generator) -> tuple[int, np.ndarray]:
+        """An image's place in the data set, and the `[1, 4]` box of one of its objects."""
+        row = np.searchsorted(self.cumulative_weights, random.random() * self.cumulative_weights[-1])
+        return int(self.images[row]), self.corners[[row]]
+
+
+def _zoom(sample: Sample, detector: DetectorSettings) -> float:
+    return resized(sample.width, sample.height, detector.short_side, detector.long_side)[0] / sample.width
+
+
+def enlargement(sample: Sample, detector: DetectorSettings, settings: ImageSettings) -> float:
+    """The further zoom of an image whose objects would be too small to learn from. For most images it is 1."""
+    objects = sample.boxes[sample.kinds == Kind.OBJECT]
+    if not (settings.crop and detector.image_size and len(objects)):
+        return 1.0
+    zoom = _zoom(sample, detector)
+    anchors_per_object = min(detector.rpn.anchor_sizes) / (zoom * np.median(box_sides(objects)))
+    if anchors_per_object < TOO_SMALL:
+        return 1.0
+    return max(min(TOO_SMALL * anchors_per_object, MAX_ENLARGEMENT * detector.usual_zoom / zoom), 1.0)
+
+
+def vanishing_objects(dataset: Dataset, detector: DetectorSettings, settings: ImageSettings) -> int:
+    """How many objects resizing shrinks to a side of less than LEAST_SIDE."""
+    count = 0
+    for sample in dataset.samples:
+        if (zoom := _zoom(sample, detector) * enlargement(sample, detector, settings)) < 1:
+            objects = sample.boxes[sample.kinds == Kind.OBJECT]
+            count += int((zoom * (objects[:, 2:] - objects[:, :2]).min(1) < LEAST_SIDE).sum())
+    return count
+
+
 class CropSampler:
-    """An endless series of crops of one data set, which shows every image once in each epoch."""
+    """An endless series of crops of one data set. Apart from those drawn by class, an epoch shows each image once."""
 
     def __init__(
         self,
@@ -58,27 +113,47 @@ class CropSampler:
         """With a `guide`, each window lies where the guide's does, so that its place does not give the domain away."""
         self.dataset = dataset
         self.settings = settings
-        self.short_sides = [max(round(zoom * detector.short_side), 1) for zoom in settings.zooms]
-        self.long_side = detector.long_side
         self.seed = tuple(seed)
         self.guide = guide
+        self.aim(dataset, detector)
+
+    def aim(self, boxed: Dataset, detector: DetectorSettings) -> None:
+        """Resize as `detector` does, and cut windows around the objects of `boxed`, which has the same images."""
+        self.boxed = boxed
+        self.detector = detector
+        self.by_rarity = ObjectsByRarity(boxed) if self.settings.class_balance else None
 
     def positions(self, batch: int) -> range:
         """The places in the series that make up the batch of this number."""
         return range(batch * self.settings.batch_size, (batch + 1) * self.settings.batch_size)
 
-    def crop(self, position: int) -> Crop:
+    def _sizes(self, sample: Sample) -> tuple[tuple[int, int], ...]:
+        """The image's width and height at each zoom."""
+        factor = enlargement(sample, self.detector, self.settings)
+        sides = (factor * self.detector.short_side, factor * self.detector.long_side)
+        return _zoomed_sizes(sample.width, sample.height, *sides, self.settings.zooms)
+
+    def _image_and_objects(self, position: int) -> tuple[int, np.ndarray]:
+        """Which image a crop is of, and the boxes of which it should hold one."""
+        random = np.random.default_rng([*self.seed, 2, position])
+        draw = random.random()
+        if self.by_rarity and draw < self.settings.class_balance:
+            return self.by_rarity.draw(random)
         epoch, place = divmod(position, len(self.dataset))
         index = int(_order(self.seed, epoch, len(self.dataset))[place])
-        sample = self.dataset.samples[index]
+        sample = self.boxed.samples[index]
+        return index, sample.boxes[(sample.kinds == Kind.OBJECT) & (draw < 1 - self.settings.anywhere)]
+
+    def crop(self, position: int) -> Crop:
+        index, objects = self._image_and_objects(position)
+        sample = self.boxed.samples[index]
         random = np.random.default_rng([*self.seed, 1, position])
         flipped = bool(random.integers(2))
-        size = resized(sample.width, sample.height, int(random.choice(self.short_sides)), self.long_side)
+        size = self._sizes(sample)[random.choice(len(self.settings.zooms))]
         extent = np.minimum(self.settings.crop or size, size)
 
         corner = random.uniform(0, size - extent + 1)
-        objects = sample.boxes[sample.kinds == Kind.OBJECT]
-        if self.guide:
+        if self.guide and self.boxed is self.dataset:
             other = self.guide.crop(position)
             room = np.subtract(other.size, other.window[2:]) + other.window[:2]
             corner = np.where(room > 0, (size - extent) * other.window[:2] / room.clip(1), corner)
@@ -90,13 +165,15 @@ class CropSampler:
 
     def crop_sizes(self) -> np.ndarray:
         """`[N, 2]`: the height and width of a crop of each image at each zoom."""
-        image_sizes = [(sample.width, sample.height) for sample in self.dataset.samples]
-        at_each_zoom = {
-            size: [resized(*size, short_side, self.long_side) for short_side in self.short_sides]
-            for size in set(image_sizes)
-        }
-        sizes = np.array([at_each_zoom[size] for size in image_sizes]).reshape(-1, 2)
+        sizes = np.array([self._sizes(sample) for sample in self.boxed.samples]).reshape(-1, 2)
         return np.minimum(sizes, self.settings.crop or sizes)[:, ::-1]
+
+
+@functools.lru_cache(maxsize=1024)
+def _zoomed_sizes(
+    width: int, height: int, short_side: float, long_side: float, zooms: tuple[float, ...]
+) -> tuple[tuple[int, int], ...]:
+    return tuple(resized(width, height, max(round(zoom * short_side), 1), round(long_side)) for zoom in zooms)
 
 
 @functools.lru_cache(maxsize=8)

@@ -94,6 +94,12 @@ class Recolour(nn.Module):
         return self.blur(pixels, sigmas)
 
 
+def invert_grey(pixels: Tensor, chance: float) -> Tensor:
+    """Turn some of the grey images into their negatives. A sensor without colours may show an object either way."""
+    is_grey = (pixels[:, 0] - pixels[:, 2]).abs().amax((1, 2), keepdim=True) < 1
+    return torch.where((is_grey & _happens(chance, pixels))[..., None], 255 - pixels, pixels)
+
+
 def erase_rectangle(pixels: Tensor, sizes: Tensor) -> Tensor:
     """Turn one rectangle grey in some of the images. `sizes` are their own `[B, 2]` heights and widths."""
     draws = torch.rand(len(pixels), 4, device=pixels.device)

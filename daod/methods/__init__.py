@@ -5,7 +5,6 @@ from daod.methods.method import Method
 from daod.methods.rpa import Rpa
 from daod.methods.sizes import Sizes
 from daod.methods.teacher import Teacher
-from daod.techniques.distillation import Distilled
 from daod.techniques.prompts import Prompts
 from daod.techniques.prototypes import Prototypes
 
@@ -19,10 +18,8 @@ def named_method(name: str, domains: tuple[str, str] | None = None) -> Method:
     methods = {
         "teacher": Teacher(),
         "source-only": Teacher(adapt=False),
-        "teacher-rpa": Teacher(prototypes=prototypes),
         "rpa": Rpa(alignment=prototypes),
         "rpa-source-only": Rpa(adapt=False),
         "dapro": DaPro(prompts=prompts),
-        "teacher-dapro": DaPro(prompts=prompts, distilled=Distilled()),
     }
     return methods[name]

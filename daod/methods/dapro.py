@@ -5,12 +5,8 @@ from dataclasses import dataclass, replace
 from daod.detector.settings import DetectorSettings, HeadSettings, RpnSettings
 from daod.loading.sampler import ImageSettings
 from daod.methods import method
-from daod.methods.teacher import TARGET_COLOURS
 from daod.techniques.adversarial import Adversarial, Discriminator
-from daod.techniques.augmentation import Augmented
 from daod.techniques.centring import CentredLogits
-from daod.techniques.distillation import Distilled
-from daod.techniques.ema import Ema
 from daod.techniques.fixed_prompt import FixedPrompt
 from daod.techniques.prompts import Prompts
 from daod.techniques.supervised import Supervised
@@ -67,8 +63,6 @@ class DaPro(method.Method):
     adapt: bool = True
     """False trains the second stage without its discriminator."""
     discriminator: Discriminator = Discriminator("top", "normalised pixel", weight=0.1)  # noqa: RUF009
-    distilled: Distilled | None = None
-    """If given, the second stage has a teacher in place of the discriminator. That is not the paper's method."""
     prompts: Prompts | FixedPrompt | None = Prompts()  # noqa: RUF009
     """None gives the Baseline."""
     short_sides: tuple[int, ...] = tuple(range(800, 1025, 32))
@@ -101,9 +95,6 @@ class DaPro(method.Method):
             first = replace(first, techniques=(CentredLogits(), Supervised()))
         if not self.adapt:
             second = replace(second, name="fine-tuning")
-        elif self.distilled:
-            teaching = (TARGET_COLOURS, Augmented(), Supervised(), Ema(), self.distilled)
-            second = replace(second, name="teacher", techniques=teaching)
         else:
             adversarial = Adversarial(discriminators=(self.discriminator,))
             second = replace(second, name="adversarial", techniques=(Supervised(), adversarial))

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from daod.data import Dataset, Kind
+from daod.data.dataset import median_size
+from daod.data.geometry import box_sides
 
 MAX_ZOOM = 2.0
 MAX_ELONGATION = 4  # images up to this many times as long as they are wide keep the short side's length
@@ -18,13 +20,14 @@ class Resolution(NamedTuple):
 
     object_side: int  # what small objects should have
     least_short_side: int
-    most_pixels: int
+    largest_object: int  # the side of large objects, which a crop must hold
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
-    """The size of a data set's median image, and the sizes that its objects would have in that image."""
+    """How many images a data set has, how large the median one is, and how large its objects would be in that one."""
 
+    images: int
     width: int
     height: int
     small: float
@@ -41,17 +44,22 @@ class Sizes:
         width, height = median_size(dataset)
         objects = boxes.kinds == Kind.OBJECT
         extents = boxes.corners[objects, 2:] - boxes.corners[objects, :2]
-        sides = np.sqrt(extents.prod(1)) * min(width, height) / images.min(1)[boxes.images[objects]]
+        sides = box_sides(boxes.corners[objects]) * min(width, height) / images.min(1)[boxes.images[objects]]
         small, large = np.percentile(sides, [10, 97]).round(1).tolist()
         ratios = np.percentile(extents[:, 1] / extents[:, 0], [10, 50, 90]).clip(0.1, 10).round(2)
         return Sizes(
-            width=width, height=height, small=max(small, 1), large=max(large, 1), ratios=tuple(ratios.tolist())
+            images=len(dataset),
+            width=width,
+            height=height,
+            small=max(small, 1),
+            large=max(large, 1),
+            ratios=tuple(ratios.tolist()),
         )
 
     def zoom(self, resolution: Resolution) -> float:
-        """The factor that gives small objects and the image their least sides, as far as the most pixels allow."""
+        """The factor that gives small objects and the image their least sides, as far as large objects allow."""
         wanted = max(resolution.object_side / self.small, resolution.least_short_side / min(self.width, self.height))
-        return min(wanted, MAX_ZOOM, math.sqrt(resolution.most_pixels / (self.width * self.height)))
+        return min(wanted, MAX_ZOOM, resolution.largest_object / self.large)
 
     def sides(self, zoom: float) -> tuple[int, int]:
         """The short side, and the limit of the long one."""
@@ -69,15 +77,8 @@ class Sizes:
         return width, height
 
 
-TYPICAL = Sizes(width=1280, height=720, small=24, large=240, ratios=(0.5, 1.0, 2.0))
+TYPICAL = Sizes(images=3000, width=1280, height=720, small=24, large=240, ratios=(0.5, 1.0, 2.0))
 """What stands in where no data is named."""
-
-
-def median_size(dataset: Dataset) -> tuple[int, int]:
-    """The median width and height of the images."""
-    sizes = [(sample.width, sample.height) for sample in dataset.samples]
-    width, height = np.percentile(sizes, 50, axis=0, method="nearest").tolist()
-    return width, height
 
 
 def most_objects(dataset: Dataset) -> int:

@@ -3,20 +3,25 @@
 from dataclasses import dataclass, replace
 
 from daod.data import Dataset
+from daod.data.dataset import median_size
 from daod.detector.settings import DetectorSettings, HeadSettings, RpnSettings
 from daod.loading.sampler import ImageSettings
 from daod.methods import method
-from daod.methods.sizes import TYPICAL, Resolution, Sizes, median_size, most_objects
+from daod.methods.sizes import TYPICAL, Resolution, Sizes, most_objects
 from daod.techniques.augmentation import Augmented
 from daod.techniques.distillation import Distilled
 from daod.techniques.ema import Ema
 from daod.techniques.histograms import Histograms
-from daod.techniques.prototypes import Prototypes
 from daod.techniques.supervised import Supervised
+from daod.techniques.survey import Surveyed
 from daod.training.solver import Solver
 from daod.training.stage import Stage, TechniqueSettings
 
 ZOOMS = (0.75, 0.87, 1.0, 1.15, 1.33)
+EPOCHS = 30  # how often the crops cover the source's pixels
+CLASS_BALANCE = 0.6
+ANYWHERE = 0.1
+STRONG = Augmented(invert=0.3)
 SHORTER_BURN_IN = 4  # times, for a detector that starts from an earlier one
 IMPORTED_FACTORS = (("backbone.body.conv1.", 0.0), ("backbone.body.layer1.", 0.0), ("backbone.body.", 0.2))
 IMPORTED_LR = 1e-4
@@ -32,11 +37,12 @@ class Budget:
     """What the method spends at one scale."""
 
     backbone: str
-    burn_in_steps: int
-    teacher_steps: int
+    steps: tuple[int, int]
+    """The fewest and the most steps of both stages together. Between those, the amount of data decides."""
+    burn_in_share: float
     batch_size: int
     resolution: Resolution
-    crop_pixels: int | None
+    crop_pixels: int
     strides: tuple[int, ...]
     channels: int
     regions: int
@@ -46,10 +52,10 @@ class Budget:
 
 SMALL = Budget(
     backbone="convnext_atto.d2_in1k",
-    burn_in_steps=2400,
-    teacher_steps=2400,
+    steps=(4800, 4800),
+    burn_in_share=1 / 2,
     batch_size=2,
-    resolution=Resolution(object_side=20, least_short_side=256, most_pixels=600_000),
+    resolution=Resolution(object_side=20, least_short_side=256, largest_object=512),
     crop_pixels=320 * 192,
     strides=(8, 16, 32),
     channels=96,
@@ -61,20 +67,19 @@ SMALL = Budget(
 )
 DEMO = replace(
     SMALL,
-    burn_in_steps=100,
-    teacher_steps=100,
-    resolution=Resolution(object_side=20, least_short_side=128, most_pixels=192 * 128),
-    crop_pixels=None,
+    steps=(200, 200),
+    resolution=Resolution(object_side=20, least_short_side=128, largest_object=160),
+    crop_pixels=192 * 128,
     channels=32,
     regions=32,
     proposals=50,
 )
 PAPER = Budget(
     backbone="convnext_tiny.fb_in22k",
-    burn_in_steps=10_000,
-    teacher_steps=20_000,
+    steps=(3000, 60_000),
+    burn_in_share=1 / 3,
     batch_size=4,
-    resolution=Resolution(object_side=32, least_short_side=600, most_pixels=2048 * 1024),
+    resolution=Resolution(object_side=16, least_short_side=720, largest_object=1024),
     crop_pixels=1024 * 640,
     strides=(4, 8, 16, 32),
     channels=256,
@@ -94,7 +99,6 @@ class Teacher(method.Method):
     """False keeps the augmentation, the averaging and the steps, and never looks at the target."""
     histograms: Histograms | None = TARGET_COLOURS
     distilled: Distilled = Distilled()  # noqa: RUF009
-    prototypes: Prototypes | None = None
     source_free: bool = False
     """There is no source. The earlier detector is the first teacher, and the target is all that it learns from."""
     short_side: int | None = None
@@ -109,7 +113,8 @@ class Teacher(method.Method):
         width, height = median_size(target)
         zoom = self.start.short_side / min(width, height)
         anchors = self.start.rpn.anchor_sizes
-        sizes = replace(TYPICAL, width=width, height=height, small=min(anchors) / zoom, large=max(anchors) / zoom)
+        small, large = min(anchors) / zoom, max(anchors) / zoom
+        sizes = replace(TYPICAL, images=len(target), width=width, height=height, small=small, large=large)
         return replace(self, sizes=sizes, source_free=True)
 
     def continued(self) -> DetectorSettings:
@@ -118,7 +123,8 @@ class Teacher(method.Method):
         start = self.start if self.start.is_imported else super().continued()
         own = self.detector()
         return replace(
-            start,
+            start.zoomed(own.short_side / start.short_side),
+            image_size=own.image_size,
             rpn=replace(start.rpn, train_proposals=own.rpn.train_proposals),
             head=replace(start.head, samples=own.head.samples, foreground_fraction=own.head.foreground_fraction),
         )
@@ -130,8 +136,11 @@ class Teacher(method.Method):
         )
 
     def _zoom(self) -> float:
-        if short_side := self.short_side or (self.start and self.start.short_side):
-            return short_side / min(self.sizes.width, self.sizes.height)
+        own_side = min(self.sizes.width, self.sizes.height)
+        if self.short_side:
+            return self.short_side / own_side
+        if self.start:  # Its size is kept, unless that shrinks small objects to less than its anchors.
+            return max(self.start.short_side / own_side, min(min(self.start.rpn.anchor_sizes) / self.sizes.small, 1))
         return self.sizes.zoom(BUDGETS[self.scale].resolution)
 
     def detector(self) -> DetectorSettings:
@@ -141,6 +150,7 @@ class Teacher(method.Method):
             anchor_sizes=self.sizes.anchors(self._zoom(), 2 * len(budget.strides)),
             anchor_ratios=self.sizes.ratios,
             channels=budget.channels,
+            loss="quality",
             positive_iou=0.6,
             train_proposals=(4 * budget.proposals, budget.proposals),
             test_proposals=(8 * budget.proposals, budget.proposals),
@@ -151,30 +161,40 @@ class Teacher(method.Method):
             strides=budget.strides,
             short_side=short_side,
             long_side=long_side,
+            image_size=(self.sizes.width, self.sizes.height),
             rpn=rpn,
             head=HeadSettings(samples=budget.regions, foreground_fraction=0.5, min_score=0.01, nms_iou=0.5),
         )
 
+    def _usual_lengths(self) -> tuple[int, int]:
+        """The steps of the burn-in and of the second stage."""
+        budget, sizes = BUDGETS[self.scale], self.sizes
+        crops = sizes.images * max(sizes.width * sizes.height * self._zoom() ** 2 / budget.crop_pixels, 1)
+        fewest, most = budget.steps
+        steps = min(max(round(EPOCHS * crops / budget.batch_size), fewest), most)
+        burn_in = round(budget.burn_in_share * steps)
+        return burn_in // SHORTER_BURN_IN if self.start else burn_in, steps - burn_in
+
     def stages(self) -> tuple[Stage, ...]:
         budget = BUDGETS[self.scale]
-        crop = self.sizes.crop(self._zoom(), budget.crop_pixels) if budget.crop_pixels else None
-        images = ImageSettings(batch_size=budget.batch_size, zooms=ZOOMS, crop=crop)
+        crop = self.sizes.crop(self._zoom(), budget.crop_pixels)
+        images = ImageSettings(
+            batch_size=budget.batch_size, zooms=ZOOMS, crop=crop, class_balance=CLASS_BALANCE, anywhere=ANYWHERE
+        )
         solver = budget.solver
         if self.start and self.start.is_imported:
             solver = replace(solver, lr=IMPORTED_LR, lr_factors=IMPORTED_FACTORS)
         if self.source_free:
-            (steps,) = self.lengths(budget.teacher_steps)
+            (steps,) = self.lengths(self._usual_lengths()[1])
             slow = replace(solver, lr=SOURCE_FREE_LR_FACTOR * solver.lr)
-            alone = (Ema(window=SOURCE_FREE_WINDOW), self.distilled)
+            alone = (Ema(window=SOURCE_FREE_WINDOW), Surveyed(find_scale=False), self.distilled)
             return (Stage(name="teacher", steps=steps, solver=slow, images=images, techniques=alone),)
 
-        usual_burn_in = budget.burn_in_steps // SHORTER_BURN_IN if self.start else budget.burn_in_steps
-        burn_in_steps, teacher_steps = self.lengths(usual_burn_in, budget.teacher_steps)
-        supervised: tuple[TechniqueSettings, ...] = (Augmented(), Supervised(), Ema())
+        burn_in_steps, teacher_steps = self.lengths(*self._usual_lengths())
+        supervised: tuple[TechniqueSettings, ...] = (STRONG, Supervised(), Ema())
         burn_in = Stage(name="burn-in", steps=burn_in_steps, solver=solver, images=images, techniques=supervised)
         second = replace(burn_in, name="source-only", steps=teacher_steps, continues=True)
         if self.adapt:
-            prototypes = self.prototypes and replace(self.prototypes, max_foreground=budget.regions // 2)
-            techniques = (self.histograms, *supervised, self.distilled, prototypes)
+            techniques = (self.histograms, *supervised, Surveyed(), self.distilled)
             second = replace(second, name="teacher", techniques=tuple(filter(None, techniques)))
         return burn_in, second

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from daod.detector.outputs import Depth
+from daod.detector.settings import Fraction
 from daod.loading.batch import Batch
-from daod.loading.transforms import Recolour, erase_rectangle
+from daod.loading.transforms import Recolour, erase_rectangle, invert_grey
 from daod.training.stage import Context, Technique, TechniqueSettings
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Augmented(TechniqueSettings):
     """Recolours and blurs the source's images, and erases a rectangle in some."""
 
@@ -16,17 +17,24 @@ class Augmented(TechniqueSettings):
     source_depth = Depth.IMAGES
     target_depth = Depth.NOTHING
 
+    invert: Fraction = 0.0
+    """The chance that a grey image becomes its negative."""
+
     def build(self, context: Context) -> Technique:
-        return Augmentation(context)
+        return Augmentation(context, self)
 
 
 class Augmentation(Technique):
     """See `Augmented`."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, settings: Augmented) -> None:
         super().__init__(context)
+        self.settings = settings
         self.recolour = Recolour()
 
     def prepare(self, batch: Batch) -> Batch:
-        pixels = erase_rectangle(self.recolour(batch.source), batch.source.sizes)
+        pixels = self.recolour(batch.source)
+        if self.settings.invert:
+            pixels = invert_grey(pixels, self.settings.invert)
+        pixels = erase_rectangle(pixels, batch.source.sizes)
         return batch._replace(source=batch.source._replace(pixels=pixels))

@@ -12,9 +12,9 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from daod.detector.faster_rcnn import FOREGROUND_IOU, deltas_of_class
+from daod.detector.losses import box_loss
 from daod.detector.matching import draw_balanced, match
 from daod.detector.outputs import Depth, Outputs
-from daod.detector.rpn import box_loss, objectness_loss
 from daod.detector.settings import Fraction
 from daod.detector.structures import Targets, masked_mean, take
 from daod.loading.batch import Batch
@@ -60,13 +60,9 @@ class Distillation(Technique):
         return self.context.detector.detections(teacher, min_score=self.settings.threshold).as_targets()
 
     def _rpn_losses(self, step: Step) -> dict[str, Tensor]:
-        own, taught = step.target.rpn, step.teacher.rpn
-        draw, _ = self.context.detector.rpn.sample(own, step.target.images.sizes, step.pseudo_labels)
-        wanted = (take(taught.objectness, draw.indices) / self.settings.temperature).sigmoid()
-        return {
-            "rpn_class": objectness_loss(take(own.objectness, draw.indices), wanted, draw),
-            "rpn_box": box_loss(take(own.deltas, draw.indices), take(taught.deltas, draw.indices), draw),
-        }
+        taught = step.teacher.rpn
+        taught = taught._replace(objectness=taught.objectness / self.settings.temperature)
+        return self.context.detector.rpn_losses(step.target.rpn, step.target.images.sizes, step.pseudo_labels, taught)
 
     def _head_losses(self, step: Step) -> dict[str, Tensor]:
         """On a balanced draw from the teacher's proposals, which the teacher has classified already."""

@@ -5,14 +5,14 @@ Only the two classification losses are taken. A high score says that a box's cla
 
 from dataclasses import dataclass
 
+import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from daod.detector.outputs import Depth, Outputs
-from daod.detector.rpn import objectness_loss
 from daod.detector.settings import Fraction
-from daod.detector.structures import Targets, masked_mean, take
+from daod.detector.structures import Targets, masked_mean
 from daod.loading.batch import Batch
 from daod.loading.transforms import Recolour, mask_blocks
 from daod.training.stage import Context, Step, Technique, TechniqueSettings
@@ -57,9 +57,10 @@ class HardSelfTraining(Technique):
         return valid & labels.valid.any(1, keepdim=True) if self.settings.skip_empty else valid
 
     def _rpn_loss(self, outputs: Outputs, labels: Targets) -> Tensor:
-        draw, _ = self.context.detector.rpn.sample(outputs.rpn, outputs.images.sizes, labels)
-        draw = draw._replace(valid=self._counted(draw.valid, labels))
-        return objectness_loss(take(outputs.rpn.objectness, draw.indices), draw.foreground.float(), draw)
+        rpn = outputs.rpn
+        on_image = torch.ones_like(rpn.objectness, dtype=torch.bool) if rpn.on_image is None else rpn.on_image
+        rpn = rpn._replace(on_image=self._counted(on_image, labels))
+        return self.context.detector.rpn_losses(rpn, outputs.images.sizes, labels)["rpn_class"]
 
     def _head_loss(self, outputs: Outputs, labels: Targets) -> Tensor:
         detector = self.context.detector

@@ -112,7 +112,7 @@ class PrototypeAlignment(Technique):
             for number, batch in zip(track(numbers, "Prototypes"), batches, strict=True):
                 labels = context.label_target(number, batch)
                 outputs = context.detector(batch.target, Depth.PROPOSALS)
-                boxes, valid = (column[:, :STARTING_PROPOSALS] for column in outputs.proposals)
+                boxes, valid, _ = outputs.proposals.first(STARTING_PROPOSALS)
                 groups = by_overlap(Proposals(boxes, valid & labels.valid.any(1, keepdim=True)), labels)
                 means = self._features(outputs, boxes).float().mean((2, 3))
                 members = torch.stack([groups.background.flatten(), groups.foreground.flatten()])

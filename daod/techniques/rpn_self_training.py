@@ -32,5 +32,5 @@ class TargetRpnLoss(Technique):
         self.names = ("rpn_class", "rpn_box") if settings.boxes else ("rpn_class",)
 
     def losses(self, step: Step) -> dict[str, Tensor]:
-        losses = self.context.detector.rpn.losses(step.target.rpn, step.target.images.sizes, step.pseudo_labels)
+        losses = self.context.detector.rpn_losses(step.target.rpn, step.target.images.sizes, step.pseudo_labels)
         return {f"{name}_target": losses[name] for name in self.names}

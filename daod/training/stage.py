@@ -158,13 +158,17 @@ class Context:
         """The batches of these numbers on the device, with the images of the domains that are asked for."""
         return loading(self.batches(source=source, target=target), numbers, self.detector.device, self.workers)
 
+    def teacher(self) -> FasterRcnn | None:
+        """The teacher of the first technique that has one."""
+        teachers = (technique.teacher() for technique in self.techniques.values())
+        return next((teacher for teacher in teachers if teacher is not None), None)
+
     def run_teacher(self, batch: Batch) -> Outputs:
         """The outputs of the stage's teacher on the target without augmentation. None if it has no teacher."""
-        for technique in self.techniques.values():
-            if (teacher := technique.teacher()) is not None:
-                with torch.no_grad():
-                    return teacher(batch.plain_target)
-        return ABSENT
+        if (teacher := self.teacher()) is None:
+            return ABSENT
+        with torch.no_grad():
+            return teacher(batch.plain_target)
 
     def pseudo_labels(self, batch: Batch, teacher: Outputs) -> Targets:
         """The target's boxes from the first technique that labels it. None if none does."""
@@ -212,6 +216,9 @@ class Technique(nn.Module):
     def teacher(self) -> FasterRcnn | None:
         """A detector that the step should run on the target, as `step.teacher`."""
         return None
+
+    def start(self) -> None:
+        """Runs before the first batch is loaded, and again whenever the stage resumes."""
 
     def begin(self, number: int) -> None:
         """Runs before the step of this number, in every process."""

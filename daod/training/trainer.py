@@ -98,6 +98,9 @@ class Trainer:
         """Train to the end of the stage. It yields between steps, where the state can be saved."""
         context = self.context
         steps = range(self.next_step, context.schedule.steps.stop)
+        for technique in self.techniques.values() if steps else ():
+            with self.objective.autocast():
+                technique.start()
         if steps and processes.count() > 1:  # A user's technique may leave parameters out of some batches.
             parallel = DistributedDataParallel(self.objective, broadcast_buffers=False, find_unused_parameters=True)
             self._forward, self._no_sync = parallel, parallel.no_sync

@@ -8,6 +8,7 @@ from torchvision.models.detection._utils import BoxCoder
 
 from daod.detector.anchors import Anchors
 from daod.detector.boxes import decode, encode, iou
+from daod.detector.losses import SampledRpnLoss, quality_rpn_loss
 from daod.detector.matching import draw_balanced, match
 from daod.detector.outputs import Depth
 from daod.detector.rpn import Rpn, RpnOutput
@@ -35,7 +36,7 @@ def test_box_coding_and_overlaps_match_torchvision():
 def test_boxes_match_objects_and_avoid_ignored_regions(keep_best):
     proposals = proposals_of([[0, 0, 10, 8], [0, 0, 10, 5], [0, 0, 10, 2], [52, 52, 56, 56], [20, 0, 30, 4]])
     targets = targets_of((0, 0, 10, 10), (20, 0, 30, 10), ignored=[(50, 50, 90, 90)])
-    objects, foreground, background = match(*proposals, targets, 0.3, 0.7, keep_best=keep_best)
+    objects, foreground, background = match(proposals.boxes, proposals.valid, targets, 0.3, 0.7, keep_best=keep_best)
     assert foreground[0].nonzero()[:, 0].tolist() == ([0, 4] if keep_best else [0])
     assert objects[0, [0, 4]].tolist() == [0, 1]
     assert background[0].nonzero()[:, 0].tolist() == [2]
@@ -83,9 +84,20 @@ def test_eq_2_rpn_terms_worked_example():
     anchors, sizes = rpn.anchors([torch.zeros(1, 4, 1, 3)]), torch.tensor([[16, 40]])
     assert anchors.tolist() == [[0, 0, 16, 16], [16, 0, 32, 16], [32, 0, 48, 16]]
     output = RpnOutput(None, torch.tensor([[math.log(3), 0, 9]]), torch.zeros(1, 3, 4), anchors, None)
-    losses = rpn.losses(output, sizes, targets_of((2, 0, 18, 16)))
+    losses = SampledRpnLoss(rpn.settings)(output, sizes, targets_of((2, 0, 18, 16)))
     assert [loss.item() for loss in losses.values()] == pytest.approx([(math.log(4 / 3) + math.log(2)) / 2, 2 / 16 / 2])
     assert rpn.propose(output, sizes, (3, 2), "auto").boxes.tolist() == [[[32, 0, 40, 16], [0, 0, 16, 16]]]
+
+
+@pytest.mark.parametrize("ignored", [(), [(140, 0, 160, 16)]])
+def test_the_quality_loss_worked_example(ignored):
+    """Ten anchors in a row, each with a chance of 1/4. The object overlaps the first by 7/9 and the second by 1/15."""
+    anchors = torch.tensor([[16.0 * place, 0, 16 * place + 16, 16] for place in range(10)])
+    output = RpnOutput(None, torch.full((1, 10), -math.log(3)), torch.zeros(1, 10, 4), anchors, None)
+    losses = quality_rpn_loss(output, None, targets_of((2, 0, 18, 16), ignored=ignored))
+    wanted = [7 / 9, 1 / 15, *[0] * (7 if ignored else 8)]
+    focal = sum(-(iou * math.log(1 / 4) + (1 - iou) * math.log(3 / 4)) * (iou - 1 / 4) ** 2 for iou in wanted)
+    assert [loss.item() for loss in losses.values()] == pytest.approx([focal / 18, (2 / 9 + 14 / 15) / 18], rel=1e-5)
 
 
 def test_eq_2_head_terms_worked_example(make_run):

@@ -39,7 +39,7 @@ def test_a_larger_canvas_and_more_rows_change_no_loss_or_gradient(stage, last_st
     name, changes = STAGES[stage]
     trainer = last_stage(name, **changes)
     monkeypatch.setattr(prototypes, "HIGH_IOU", prototypes.LOW_IOU)  # so that an untrained RPN has foreground
-    for layer in (trainer.detector.rpn.regressor, trainer.detector.head.regressor):
+    for layer in (trainer.detector.rpn.objectness, trainer.detector.rpn.regressor, trainer.detector.head.regressor):
         layer.bias.data += 0.01  # so that the student differs from its teacher
     if name == "teacher":
         trainer.techniques["ema"].teacher().head.classifier.bias[0] += 1
@@ -80,6 +80,7 @@ def test_a_landscape_and_a_portrait_image_in_one_batch_are_detected_as_alone(nam
         alone = detector(full_canvas(image))
         assert alone.regions.valid.sum() > 5
         for found, wanted in zip(outputs.regions, alone.regions, strict=True):
-            torch.testing.assert_close(found[row], wanted[0], rtol=1e-3, atol=1e-3)
+            if wanted is not None:
+                torch.testing.assert_close(found[row], wanted[0], rtol=1e-3, atol=1e-3)
         own, wanted = detector.detections(outputs), detector.detections(alone)
         torch.testing.assert_close(own.scores[row, own.valid[row]], wanted.scores[wanted.valid], rtol=0, atol=1e-4)

@@ -1,16 +1,18 @@
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from daod.data import open_dataset
+from daod.data import Dataset, Sample, open_dataset
 from daod.loading.examples import load_example, with_at_most
 from daod.loading.images import as_tensor
 from daod.loading.loader import Batches, loading
-from daod.loading.sampler import Crop, CropSampler, ImageSettings
-from daod.methods import Rpa
+from daod.loading.sampler import Crop, CropSampler, ImageSettings, vanishing_objects
+from daod.methods import Rpa, Teacher
+from daod.methods.sizes import TYPICAL
 from tests import trees
 
 CPU = torch.device("cpu")
@@ -89,3 +91,29 @@ def test_images_of_many_sizes_come_in_a_few_shapes_and_those_of_one_size_are_not
     assert max(len(set(sides)) for sides in zip(*shapes, strict=True)) <= 4
     alike = Batches(sampler_of(trees.voc(tmp_path / "alike", "ab"), 67, 300, batch_size=2), None, 1).load(0).source
     assert (alike.padded, alike.pixels.shape) == (False, (2, 3, 67, 134))
+
+
+def sampler_of_boxes(images, **settings):
+    """`images` has the width, the height, the side of the objects and their labels for each image."""
+    samples = []
+    for width, height, side, labels in images:
+        boxes = np.tile([width / 2, height / 2, width / 2 + side, height / 2 + side], (len(labels), 1))
+        samples.append(Sample(0, Path(), width, height, boxes, np.array(labels), np.zeros(len(labels), int)))
+    dataset = Dataset(Path(), "", samples, ("common", "rare"))
+    method = Teacher(scale="small", sizes=replace(TYPICAL, width=640, height=360, small=20))
+    return CropSampler(dataset, ImageSettings(batch_size=1, **settings), method.detector(), seed=[0])
+
+
+@pytest.mark.parametrize(("class_balance", "share"), [(0, 1 / 10), (1, 1 / 4), (0.5, 7 / 40)])
+def test_a_rare_class_is_drawn_by_the_fourth_root_of_its_objects(class_balance, share):
+    sampler = sampler_of_boxes([(640, 360, 20, [1]), *[(640, 360, 20, [0] * 9)] * 9], class_balance=class_balance)
+    assert np.mean([sampler.crop(position).sample == 0 for position in range(2000)]) == pytest.approx(share, abs=0.025)
+
+
+def test_an_odd_large_image_is_enlarged_only_if_its_objects_would_vanish():
+    images = [(640, 360, 20, [0]), (3840, 2160, 120, [0]), (3840, 2160, 18, [0])]
+    sampler = sampler_of_boxes(images, crop=(320, 192))
+    sizes = {crop.sample: crop.size for crop in map(sampler.crop, range(3))}
+    assert sizes == {0: (640, 360), 1: (640, 360), 2: (5760, 3240)}
+    assert vanishing_objects(sampler.dataset, sampler.detector, sampler.settings) == 0
+    assert vanishing_objects(sampler.dataset, sampler.detector, replace(sampler.settings, crop=None)) == 1

@@ -52,3 +52,10 @@ def test_matching_histograms_worked_example():
     own, wanted = ((values.bincount(minlength=256) / len(values)).expand(1, 3, -1) for values in (image, reference))
     found = transforms.look_up(image.expand(1, 3, 1, -1), transforms.histogram_tables(own, wanted))
     assert found[0, 0, 0].tolist() == [120, 100, 110, 110]
+
+
+def test_only_grey_images_are_inverted():
+    colour = 255 * torch.rand(1, 3, 4, 4)
+    grey = colour[:, :1].expand_as(colour)
+    assert torch.equal(transforms.invert_grey(torch.cat([colour, grey]), chance=1), torch.cat([colour, 255 - grey]))
+    assert torch.equal(transforms.invert_grey(grey, chance=0), grey)

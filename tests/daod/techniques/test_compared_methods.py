@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from daod.data import open_dataset
+from daod.detector.losses import SampledRpnLoss
 from daod.detector.structures import full_canvas
 from daod.errors import DaodError
 from daod.methods import Teacher, baselines
@@ -199,6 +200,7 @@ def test_image_and_instance_terms_and_gradients_in_float64(name, weights_of_term
 @pytest.mark.parametrize(("name", "key"), [("adaptive-teacher", "hard_labels"), ("mic", "masked_consistency")])
 def test_hard_labels_in_float64_with_one_image_that_has_none(name, key, trainer_of):
     trainer = trainer_of(name)
+    trainer.detector.rpn_losses = SampledRpnLoss(trainer.detector.settings.rpn)
     detector, technique = trainer.detector, trainer.techniques[key]
     torch.nn.init.normal_(detector.head.classifier.weight)
     step, _ = seen_step(trainer, unpadded_batch(trainer))
@@ -207,7 +209,7 @@ def test_hard_labels_in_float64_with_one_image_that_has_none(name, key, trainer_
     technique.student = lambda step: step.target
     losses = technique.losses(replace(step, pseudo_labels=labels))
 
-    anchors, _ = detector.rpn.sample(step.target.rpn, step.target.images.sizes, labels)
+    anchors, _ = detector.rpn_losses.sample(step.target.rpn, step.target.images.sizes, labels)
     regions = detector.sample_regions(step.target.proposals, labels, detector.settings.head.samples)
     chances = detector.head.classifier(detector.embed(step.target, regions.boxes)).double().softmax(2)
     rpn_terms, head_terms = [], []

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from daod.data import Dataset, Sample
-from daod.methods import Sizes
-from daod.methods.sizes import Resolution
+from daod.methods import Sizes, Teacher
+from daod.methods.sizes import TYPICAL, Resolution
 from daod.methods.teacher import TARGET_COLOURS
 from daod.techniques.distillation import Distilled
 from daod.techniques.ema import MovingAverage
@@ -38,7 +38,9 @@ def test_the_average_goes_on_through_the_stages_and_is_the_model(make_run):
 
 def test_source_only_has_the_same_recipe_without_the_target(make_run):
     (first, alone), (burn_in, teaching) = (make_run("teacher", adapt=adapt).recipe.stages for adapt in (False, True))
-    without_target = tuple(technique for technique in teaching.techniques if not technique.target_depth)
+    without_target = tuple(
+        technique for technique in teaching.techniques if not (technique.target_depth or technique.reads_target)
+    )
     assert (first, alone) == (burn_in, replace(teaching, name="source-only", techniques=without_target))
 
 
@@ -65,7 +67,7 @@ def test_the_teacher_sees_the_target_as_it_is_and_the_student_does_not(last_stag
 
 def test_the_distilled_terms_worked_example(last_stage):
     """With their last layers' weights at zero, both detectors give their biases everywhere."""
-    trainer = last_stage("teacher", distilled=Distilled(threshold=0.5, weight=2))
+    trainer = last_stage("teacher", distilled=Distilled(threshold=0.5, weight=2), overrides=("rpn.loss=sampled",))
     teacher, student, classes = (
         trainer.techniques["ema"].teacher(),
         trainer.detector,
@@ -108,13 +110,21 @@ def test_a_target_without_pseudo_labels_still_trains(last_stage):
     [
         ((640, 360), (20, 10), 511, 0.5),
         ((4000, 3000), (300, 600), 224, 2),
-        ((4000, 3000), (8, 8), 671, 1),
+        ((4000, 3000), (20, 20), 3000, 1),
+        ((4000, 3000), (8, 8), 6000, 1),
         ((64, 48), (30, 30), 96, 1),
     ],
 )
 def test_sizes_follow_the_data(image, box, short_side, ratio, tmp_path):
     sample = Sample(0, tmp_path, *image, np.array([[0.0, 0, *box]]), np.zeros(1, int), np.zeros(1, int))
     sizes = Sizes.of(Dataset(tmp_path, "", [sample], ("thing",)))
-    zoom = sizes.zoom(Resolution(20, 224, 600_000))
+    zoom = sizes.zoom(Resolution(20, 224, 512))
     assert (sizes.sides(zoom)[0], sizes.ratios) == (short_side, (ratio,) * 3)
     assert sizes.anchors(zoom, 6)[0] <= zoom * np.sqrt(np.prod(box)) <= sizes.anchors(zoom, 6)[-1]
+
+
+@pytest.mark.parametrize(("images", "steps"), [(20, [1000, 2000]), (2048, [7200, 14_400]), (10**6, [20_000, 40_000])])
+def test_the_length_at_paper_scale_follows_the_amount_of_data(images, steps):
+    """2,048 images of 1280×720 are 2,880 crops. Thirty times those are 21,600 batches of four."""
+    method = Teacher(scale="paper", sizes=replace(TYPICAL, images=images))
+    assert [stage.steps for stage in method.stages()] == steps

@@ -1,0 +1,1 @@
+"""What can be said about a detector on images that have no labels."""

@@ -1,0 +1,108 @@
+"""Finds, without labels, the zoom at which a data set's objects have the sizes that a detector knows.
+
+The sizes of the detections at one zoom say little, since a detector finds the sizes that it expects. So the images are
+searched at several zooms, and an object counts only if two of them agree on its box.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torchvision.ops import batched_nms, box_iou
+
+from daod.data import Dataset, Kind
+from daod.data.dataset import median_size, spread_over
+from daod.data.geometry import box_sides
+from daod.detector.faster_rcnn import FasterRcnn
+from daod.detector.settings import DetectorSettings
+from daod.inference.evaluation import detect_at
+from daod.inference.tiles import SAME_SCALE
+from daod.scoring import Results
+
+RUNG = math.sqrt(2)  # between two zooms that are tried
+FARTHEST_RUNG = 4
+MOST_IMAGES, FEWEST_IMAGES = 32, 4
+PIXELS = 24_000_000  # that are searched at the first zoom
+MIN_SCORE = 0.5
+AGREEMENT_IOU = 0.6
+SAME_OBJECT_IOU = 0.3
+FEWEST_OBJECTS = 10
+# A hard domain hides its small objects first, which makes the rest look large. So shrinking takes more evidence.
+UNCHANGED = (0.62, 1.12)
+
+
+def _log_sides(dataset: Dataset, settings: DetectorSettings) -> dict[int, float]:
+    """For each class, the logarithm of its median side in the resized images."""
+    boxes = dataset.boxes()
+    zooms = np.array([settings.short_side / min(sample.width, sample.height) for sample in dataset.samples])
+    sides = box_sides(boxes.corners) * zooms[boxes.images]
+    labels = np.where(boxes.kinds == Kind.OBJECT, boxes.labels, -1)
+    return {label: math.log(np.median(sides[labels == label])) for label in set(labels.tolist()) - {-1}}
+
+
+def confirmed(by_zoom: list[Results]) -> Results:
+    """Each object that was found at two zooms or more, once."""
+    likely = [results.select(results.scores >= MIN_SCORE) for results in by_zoom]
+    zooms = np.repeat(np.arange(len(likely)), [len(results.scores) for results in likely])
+    found = Results(*map(np.concatenate, zip(*likely, strict=True)))
+    _, groups = np.unique(np.stack([found.images, found.labels]), axis=1, return_inverse=True)
+    boxes, scores = torch.from_numpy(found.corners), torch.from_numpy(found.scores)
+    agreed = np.zeros(len(zooms), bool)
+    for group in np.unique(groups):
+        rows = np.flatnonzero(groups == group)
+        same_box = box_iou(boxes[rows], boxes[rows]).numpy() > AGREEMENT_IOU
+        agreed[rows] = (same_box & (zooms[rows, None] != zooms[rows])).any(1)
+    once = batched_nms(boxes[agreed], scores[agreed], torch.from_numpy(groups[agreed]), SAME_OBJECT_IOU)
+    return found.select(np.flatnonzero(agreed)[once.numpy()])
+
+
+def _wanted_factor(found: Results, images: Dataset, settings: DetectorSettings, known: dict[int, float]) -> float:
+    """The further zoom that gives the objects the `known` sizes. Classes count by the root of their numbers."""
+    zooms = np.array([settings.short_side / min(sample.width, sample.height) for sample in images.samples])
+    sides = np.log(box_sides(found.corners) * zooms[found.images])
+    labels, counts = np.unique(found.labels, return_counts=True)
+    gaps = [known[label] - np.median(sides[found.labels == label]) for label in labels.tolist()]
+    return math.exp(np.average(gaps, weights=np.sqrt(counts)))
+
+
+def _some_images(target: Dataset, settings: DetectorSettings) -> Dataset:
+    pixels = math.prod(median_size(target)) * settings.usual_zoom**2
+    return spread_over(target, min(max(round(PIXELS / pixels), FEWEST_IMAGES), MOST_IMAGES))
+
+
+def _starting_point(detector: FasterRcnn, target: Dataset, *, half: bool) -> DetectorSettings:
+    """A target of another size shows either the source's view or its detail. The surer detections say which."""
+    same_view = replace(detector.settings, image_size=median_size(target))
+    same_detail = same_view.zoomed(detector.settings.usual_zoom / same_view.usual_zoom)
+    if 1 / SAME_SCALE <= same_detail.short_side / same_view.short_side <= SAME_SCALE:
+        return same_view
+    images = _some_images(target, max(same_view, same_detail, key=lambda settings: settings.short_side))
+
+    def certainty(settings: DetectorSettings) -> float:
+        scores = detect_at(detector, settings, images, half=half).scores
+        return np.sort(scores)[-2 * len(images) :].sum()
+
+    return max(same_view, same_detail, key=certainty)
+
+
+def settings_for_target(detector: FasterRcnn, source: Dataset, target: Dataset, *, half: bool) -> DetectorSettings:
+    """The detector's settings, with the size at which the target's objects are as large as the source's."""
+    known = _log_sides(source, detector.settings)
+    start = _starting_point(detector, target, half=half)
+    images = _some_images(target, start)
+    by_rung: dict[int, Results] = {}
+    lowest, highest = -1, 1
+    factor = 1.0
+    while untried := set(range(max(lowest, -FARTHEST_RUNG), min(highest, FARTHEST_RUNG) + 1)) - set(by_rung):
+        by_rung |= {rung: detect_at(detector, start.zoomed(RUNG**rung), images, half=half) for rung in sorted(untried)}
+        found = confirmed(list(by_rung.values()))
+        if len(found.scores) < FEWEST_OBJECTS:
+            lowest, highest = lowest - 1, highest + 1
+            continue
+        factor = _wanted_factor(found, images, start, known)
+        rung = math.log(factor, RUNG)
+        lowest, highest = min(lowest, round(rung - 1)), max(highest, math.ceil(rung + 1))
+    if UNCHANGED[0] <= factor <= UNCHANGED[1]:
+        return start
+    return start.zoomed(min(max(factor, RUNG**-FARTHEST_RUNG), RUNG**FARTHEST_RUNG))

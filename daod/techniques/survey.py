@@ -1,0 +1,105 @@
+"""One look over the whole target before self-training: how large its objects are, and where they are."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+from daod.data import Dataset
+from daod.data.dataset import median_size, spread_over, spread_places
+from daod.detector.outputs import Depth
+from daod.detector.settings import DetectorSettings
+from daod.inference.evaluation import detect_at
+from daod.inference.object_scale import MIN_SCORE, settings_for_target
+from daod.runtime.progress import say
+from daod.training.stage import Context, Technique, TechniqueSettings
+
+MOST_IMAGES = 5000
+MOST_OBJECTS = 64  # of an image; they are a random draw from its detections
+
+
+@dataclass(frozen=True, kw_only=True)
+class Surveyed(TechniqueSettings):
+    """Has the teacher search the target once. Its detections place the target's crops, and are no labels."""
+
+    key = "survey"
+    source_depth = Depth.NOTHING
+    target_depth = Depth.NOTHING
+    reads_target = True
+
+    find_scale: bool = True
+    """Resize the target so that its objects are as large as the source's. The final model resizes alike."""
+    effort: NonNegativeFloat = 0.75
+    """The pixels that are searched for objects, as a share of the target's pixels that the stage trains on."""
+
+    def build(self, context: Context) -> Technique:
+        return Survey(context, self) if self.find_scale or self.effort else Technique(context)
+
+
+class Survey(Technique):
+    """See `Surveyed`. What it found is in its buffers, so a resumed stage does not search again."""
+
+    sides: Tensor
+    """The target's `short_side` and `long_side`, which are 0 until the search is done."""
+    objects: Tensor
+    """`[images, MOST_OBJECTS, 6]`: each object's image, box and class. The class of an unused row is -1."""
+
+    def __init__(self, context: Context, settings: Surveyed) -> None:
+        super().__init__(context)
+        self.settings = settings
+        self.target = context.target.dataset.unlabelled()
+        self.register_buffer("sides", torch.zeros(2, dtype=torch.long))
+        self.register_buffer("objects", torch.full((min(len(self.target), MOST_IMAGES), MOST_OBJECTS, 6), -1.0))
+
+    def _target_settings(self) -> DetectorSettings:
+        short_side, long_side = self.sides.tolist()
+        own = self.context.detector.settings
+        return replace(own, short_side=short_side, long_side=long_side, image_size=median_size(self.target))
+
+    def _affordable_images(self, settings: DetectorSettings) -> int:
+        context = self.context
+        images = context.stage.images
+        image_pixels = math.prod(median_size(self.target)) * settings.usual_zoom**2
+        crops = len(context.schedule.steps) * context.batches_per_step * images.batch_size
+        share = math.prod(images.crop) / image_pixels if images.crop else 0
+        return min(math.ceil(self.settings.effort * crops * share), len(self.objects))
+
+    def _search(self) -> None:
+        context = self.context
+        teacher = context.teacher() or context.detector
+        was_training, half = teacher.training, torch.is_autocast_enabled(teacher.device.type)
+        settings = teacher.eval().settings
+        if self.settings.find_scale and settings.image_size:
+            settings = settings_for_target(teacher, context.source.dataset, self.target, half=half)
+            say(f"The target's objects fit the detector when its short side has {settings.short_side} pixels")
+        self.sides.copy_(torch.tensor([settings.short_side, settings.long_side]))
+
+        count = self._affordable_images(self._target_settings())
+        found = detect_at(teacher, self._target_settings(), spread_over(self.target, count), half=half)
+        found = found.select(found.scores >= MIN_SCORE)
+        random = np.random.default_rng(context.seed)
+        for row, image in enumerate(spread_places(len(self.target), count)):
+            own = found.select(random.permutation(np.flatnonzero(found.images == row))[:MOST_OBJECTS])
+            table = np.column_stack([np.full(len(own.labels), image), own.corners, own.labels])
+            self.objects[row, : len(table)] = torch.from_numpy(table)
+        teacher.train(was_training)
+
+    def _with_objects(self) -> Dataset:
+        samples = list(self.target.samples)
+        for rows in self.objects.cpu().numpy():
+            if len(table := rows[rows[:, 5] >= 0]):
+                image, boxes, labels = int(table[0, 0]), table[:, 1:5], table[:, 5].astype(np.int64)
+                samples[image] = replace(samples[image], boxes=boxes, labels=labels, kinds=np.zeros_like(labels))
+        return replace(self.target, samples=samples)
+
+    def start(self) -> None:
+        if not self.sides.any():
+            self._search()
+        self.context.target.aim(self._with_objects(), self._target_settings())
+
+    def finish(self) -> None:
+        if self.sides.any():
+            self.context.detector.settings = self._target_settings()

@@ -1,0 +1,111 @@
+"""Tiles, and the search for a target's scale."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torchvision.ops import box_iou
+
+import daod
+from daod.detector.weights import save_model
+from daod.inference import batched
+from daod.inference.object_scale import settings_for_target
+from daod.inference.tiles import WHOLE_PIXELS, tiles_of
+from daod.model import Model
+from tests import squares
+
+FRAME, MOSAIC = (320, 180), (2560, 1440)
+
+
+@pytest.fixture
+def detector_for(make_run, monkeypatch):
+    """A detector that sees images of this size at their own resolution."""
+
+    def make(size, *, exact=True):
+        if exact:
+            monkeypatch.setattr(batched, "_detect_batch", squares.detect_batch)
+        detector = make_run("teacher").start().eval()
+        own = detector.settings
+        rpn = replace(own.rpn, anchor_sizes=(12, 20, 30, 60, 100, 200))
+        head = replace(own.head, max_detections=1000 if exact else 5)
+        sides = {"short_side": min(size), "long_side": 4 * min(size), "image_size": size}
+        return detector.with_settings(replace(own, rpn=rpn, head=head, **sides))
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("usual", "size", "side"),
+    [
+        (FRAME, MOSAIC, 20),  # a wider view
+        (FRAME, MOSAIC, 400),  # the same view in finer detail
+        (MOSAIC, MOSAIC, 20),
+        (MOSAIC, MOSAIC, 170),
+        (MOSAIC, FRAME, 40),  # a piece of the usual image
+    ],
+)
+def test_every_object_is_found_once_and_whole(usual, size, side, detector_for):
+    truth = squares.grid(size, side, step=side + 77)
+    (found,) = Model(detector_for(usual)).predict(squares.picture(size, truth))
+    overlaps = box_iou(torch.from_numpy(truth), found["boxes"])
+    assert (overlaps.amax(1) > 0.8).all()
+    assert len(found["boxes"]) == len(truth)
+
+
+@pytest.mark.parametrize("size", [(12_000, 9000), (50_000, 200), (1601, 1500)])
+def test_tiles_stay_small_and_their_cores_cover_the_image_once(size, detector_for):
+    tiles = tiles_of(*size, detector_for(size).settings.zoomed(1) if min(size) > 200 else detector_for(FRAME).settings)
+    finest = [tile for tile in tiles if tile.size == max(tile.size for tile in tiles)]
+    windows, cores = (np.array([getattr(tile, name) for tile in finest]) for name in ("window", "core"))
+    assert (windows[:, 2:] - windows[:, :2]).prod(1).max() <= WHOLE_PIXELS
+    assert (cores[:, 2:] - cores[:, :2]).prod(1).sum() == np.prod(finest[0].size)
+
+
+def test_images_near_the_usual_size_and_small_ones_are_seen_once(detector_for):
+    settings = detector_for(FRAME).settings
+    assert not any(tiles_of(*size, settings) for size in (FRAME, (480, 270), (180, 320), (32, 18)))
+
+
+def test_a_real_network_gives_a_large_image_more_room_unless_tiles_are_off(detector_for, tmp_path):
+    save_model(detector_for(FRAME, exact=False), tmp_path / "model.safetensors")
+    images = [squares.picture(size, squares.grid(size, 20, 50)) for size in (FRAME, (640, 360), FRAME)]
+    for tiles, counts in ((True, [5, 20, 5]), (False, [5, 5, 5])):
+        found = daod.load(tmp_path, tiles=tiles).predict(images)
+        assert [len(one["scores"]) for one in found] == counts
+
+
+@pytest.mark.parametrize(
+    ("size", "side", "zoom"),
+    [(FRAME, 24, 1), (FRAME, 8, 3), (FRAME, 16, 1.5), (FRAME, 72, 1 / 3), (FRAME, 30, 1), ((1280, 720), 24, 1)],
+)
+def test_the_target_is_resized_until_its_objects_are_as_large_as_the_sources(size, side, zoom, detector_for, tmp_path):
+    source = squares.dataset(tmp_path / "source", FRAME, squares.grid(FRAME, 24, 60))
+    target = squares.dataset(tmp_path / "target", size, squares.grid(size, side, side + 15)).unlabelled()
+    settings = settings_for_target(detector_for(FRAME), source, target, half=False)
+    assert (settings.image_size, settings.usual_zoom) == (size, pytest.approx(zoom, rel=0.06))
+
+
+def test_a_target_in_which_nothing_is_found_keeps_the_sources_size(detector_for, tmp_path):
+    source = squares.dataset(tmp_path / "source", FRAME, squares.grid(FRAME, 24, 60))
+    empty = squares.dataset(tmp_path / "target", FRAME, np.zeros((0, 4))).unlabelled()
+    assert settings_for_target(detector_for(FRAME), source, empty, half=False).usual_zoom == 1
+
+
+def test_the_teachers_stage_crops_the_target_around_its_objects_and_the_model_keeps_the_scale(
+    make_run, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(batched, "_detect_batch", squares.detect_batch)
+    source = squares.dataset(tmp_path / "source", FRAME, squares.grid(FRAME, 20, 60))
+    in_a_corner = squares.grid((45, 45), 10, 20)
+    target = squares.dataset(tmp_path / "target", FRAME, in_a_corner)
+    overrides = ("anywhere=0", "zooms=1", "survey.effort=100")
+    run = replace(make_run("teacher", source=source, overrides=overrides), target=target)
+    trainer = run.trainer(run.start(), 1)
+    trainer.techniques["survey"].start()
+    crops = [trainer.context.target.crop(position) for position in range(20)]
+    assert all(crop.size[1] == pytest.approx(360, abs=9) and max(crop.window[:2]) < 60 for crop in crops)
+    assert trainer.context.batches(source=False, target=True).load(0).target_truth is None
+
+    run.train("test")
+    assert daod.load(run.checkpoints[-1]).detector.settings.short_side == crops[0].size[1]
