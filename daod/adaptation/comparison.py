@@ -1,18 +1,20 @@
-"""A page that shows, without any target label, what adaptation changed."""
+"""Says, without any target label, whether adaptation seems to have helped."""
 
-import numpy as np
+import math
 
-from daod.data import read_image
+from daod.assessment.assessing import NO_ACCURACY, Comparison, assess, shared_labels
+from daod.assessment.page import PAGE, write_comparison_page
+from daod.assessment.stability import FEWEST_IMAGES
+from daod.data.dataset import median_size, spread_over
 from daod.detector.weights import restore
+from daod.loading.images import input_size
 from daod.model import Model
-from daod.reporting.drawing import SHOWN_SCORE, draw_detections
-from daod.reporting.pages import PICTURE_WIDTH, as_jpeg, write_page
 from daod.runtime.progress import say
 from daod.training.checkpoints import read_checkpoint
 from daod.training.run import Run
 
-PAGE = "comparison.html"
-IMAGES = 12
+MOST_IMAGES = 300
+PIXELS = {"cpu": 40_000_000, "cuda": 1_000_000_000}  # in the images that are assessed, after resizing
 AVERAGE = "techniques.ema.average."
 
 
@@ -34,28 +36,21 @@ def _before_adaptation(run: Run) -> tuple[Model, str] | None:
     index = max((index for index, stage in enumerate(stages[:-1]) if not stage.uses_target), default=0)
     if not run.checkpoints[index].exists():
         return None
-    return _from_checkpoint(run, index), f"the detector after the stage “{stages[index].name}”"
+    return _from_checkpoint(run, index), f"the model after the stage “{stages[index].name}”"
 
 
 def write_comparison(run: Run, after: Model) -> None:
-    """Write the page once, for a run that adapted and still has a model to compare with."""
+    """Assess once, for a run that adapted and still has a model to compare with."""
     path = run.folder / PAGE
     if path.exists() or not run.recipe.stages[-1].uses_target or not (found := _before_adaptation(run)):
         return
     before, description = found
-    models = {"before": before, "after": after}
-    rows = []
-    for index in np.linspace(0, len(run.target) - 1, min(IMAGES, len(run.target))).astype(int):
-        file = run.target.samples[index].path
-        image = read_image(file)
-        zoom = PICTURE_WIDTH / max(image.size)
-        shown = image.resize((max(round(zoom * image.width), 1), max(round(zoom * image.height), 1)))
-        pictures = []
-        for name, model in models.items():
-            boxes, labels, scores = (column.numpy() for column in model.predict(image)[0].values())
-            drawn = draw_detections(shown, zoom * boxes, labels, scores, classes=model.classes)
-            pictures.append((f"{file.name}, {name}: {(scores >= SHOWN_SCORE).sum()} found", as_jpeg(drawn)))
-        rows.append(pictures)
-    title = "Before and after adaptation"
-    write_page(path, "daod.reporting", PAGE, title=title, rows=rows, before=description, min_score=SHOWN_SCORE)
+    image_pixels = math.prod(input_size(*median_size(run.target), after.detector.settings))
+    affordable = PIXELS.get(after.detector.device.type, PIXELS["cpu"]) // image_pixels
+    images = spread_over(run.target, min(max(affordable, FEWEST_IMAGES), MOST_IMAGES))
+    models = assess(before, description, images), assess(after, "the finished model", images)
+    comparison = Comparison(models, shared_labels(before, after))
+    note = "The finished model has also trained for longer, and it has trained to be stable on these images."
+    write_comparison_page(path, "Before and after adaptation", comparison, images, note)
+    say(f"{comparison.verdict()} {NO_ACCURACY}")
     say(f"Wrote {path}, which shows target images before and after adaptation")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from daod.cli.assess import Assess
 from daod.cli.evaluate import Evaluate
 from daod.cli.export import Export
 from daod.cli.inspect import Inspect
@@ -16,6 +17,7 @@ COMMANDS: dict[str, Any] = {
     "train": Train,
     "settings": Settings,
     "predict": Predict,
+    "assess": Assess,
     "export": Export,
     "evaluate": Evaluate,
     "score": Score,

@@ -13,7 +13,7 @@ from posixpath import normpath
 from daod.data.images import image_suffixes
 from daod.data.videos import is_video
 from daod.errors import DaodError
-from daod.runtime.files import DETECTIONS, JOURNAL, PREDICTION_FOLDERS
+from daod.runtime.files import ASSESSMENT, DETECTIONS, JOURNAL, LABEL_NEXT, PREDICTION_FOLDERS
 
 LITTER = ("__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information", "@eadir")
 
@@ -109,9 +109,10 @@ class Inventory:
 
     @cached_property
     def predicted_files(self) -> list[str]:
-        """The pictures and labels that `daod predict` has written among the user's images, which are not the user's."""
-        outs = {parent(path) for path in self._every_file if path.endswith((f"/{DETECTIONS}", f"/{JOURNAL}"))}
-        folders = [f"{out}/{folder}" for out in sorted(outs) for folder in PREDICTION_FOLDERS.values()]
+        """What `daod predict` and `daod assess` have written among the user's images, which is not the user's."""
+        markers = tuple(f"/{name}" for name in (DETECTIONS, JOURNAL, ASSESSMENT))
+        outs = {parent(path) for path in self._every_file if path.endswith(markers)}
+        folders = [f"{out}/{folder}" for out in sorted(outs) for folder in (*PREDICTION_FOLDERS.values(), LABEL_NEXT)]
         files = [path for folder in folders for path in self.walk(folder)]
         written = set(files)
         # A user's own folder of that name is the only one with images or videos.

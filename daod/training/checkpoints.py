@@ -147,5 +147,6 @@ def train_stage(writer: CheckpointWriter, title: str, work_left: float | None) -
             writer.save(finished=False)
             raise DaodError(f"{error}. The run is saved, and goes on once that file is back") from error
         writer.save(finished=True)
+        trainer.monitor.say_pseudo_labels()
         if processes.anywhere(bool(requests.received)):
             stop()

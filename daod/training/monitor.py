@@ -55,6 +55,8 @@ class Monitor:
         self._unread: dict[int, Tensor] = {}  # by step: each loss term, and then the gradient's norm
         self._counts: dict[str, Tensor] = {}
         self._counted_batches = 0
+        self._pseudo_labels: Counter[str] = Counter()
+        self._labelled_crops = 0
         self._bad_steps = 0
         self._steps_with: Counter[str] = Counter()  # by warning: for how long its cause has lasted
         self._since = time.monotonic()
@@ -138,8 +140,16 @@ class Monitor:
         if per_class := counts.get("pseudo_labels"):
             for name, count in zip(self.context.detector.settings.classes, per_class, strict=True):
                 points[f"pseudo_labels_per_image/{name}"] = count / images
+                self._pseudo_labels[name] += count
+            self._labelled_crops += images
             self._watch(NO_LABELS, 0 if any(per_class) else steps)
         return points
+
+    def say_pseudo_labels(self) -> None:
+        """Of the steps since the stage began or resumed, if it has pseudo-labels."""
+        if self._labelled_crops:
+            counts = ", ".join(f"{count:,} {name}" for name, count in self._pseudo_labels.items())
+            say(f"Pseudo-labels in {self._labelled_crops:,} crops of the target: {counts}")
 
     def _watch(self, warning: str, bad_steps: int, **facts: float) -> None:
         """Give the warning once its cause has lasted for PATIENCE steps. A window with no `bad_steps` ends that."""

@@ -16,7 +16,7 @@ from tests import trees
 @pytest.fixture
 def train(command, shapes, weights, tmp_path):
     def run(method="teacher", **changes):
-        network = "dapro" if method.endswith("dapro") else "rpa" if method.startswith("rpa") else "teacher"
+        network = "dapro" if method == "dapro" else "rpa" if method.startswith("rpa") else "teacher"
         options = {
             "source": shapes["source"],
             "target": shapes["target"],
@@ -32,10 +32,12 @@ def train(command, shapes, weights, tmp_path):
 
 @pytest.mark.parametrize("method", get_args(MethodName))
 def test_train_then_evaluate_then_score(method, train, command, shapes, tmp_path):
-    status, printed, _ = train(method, test=shapes["test"])
+    status, printed, said = train(method, test=shapes["test"])
     assert status == 0
     assert "AP50, all-point VOC" in printed
     assert (tmp_path / "out/comparison.html").exists() != method.endswith("source-only")
+    assert ("Cannot tell which is better" in said) != method.endswith("source-only")  # since six images are too few
+    assert ("Pseudo-labels in" in said) == (method in ("teacher", "rpa"))
     shutil.rmtree(tmp_path / "out/stages")
     file = tmp_path / "detections.json"
     evaluated = json.loads(
