@@ -133,7 +133,7 @@ def _from_tiles(image: Input, parts: Sequence[ImageResult], settings: DetectorSe
     room = usual_images(math.prod(image.own_size) * settings.usual_zoom**2, settings)
     proposals = Found(*map(np.concatenate, zip(*(part.proposals for part in parts), strict=True)))
     detections = [
-        merged(found, settings.head.nms_iou, room * settings.head.max_detections)
+        merged(found, image.tiles, settings.head.nms_iou, room * settings.head.max_detections)
         for found in zip(*(part.detections for part in parts), strict=True)
     ]
     return ImageResult(proposals.select(np.argsort(-proposals.scores, kind="stable")), detections, image.moment)
@@ -144,7 +144,7 @@ def detect(inputs: Iterable[Input], variants: Sequence[Variant], *, half: bool =
     results = _detect_each(inputs, variants, half=half)
     for image, result in results:
         if image.tile:
-            others = [other for _, other in itertools.islice(results, image.tile_count - 1)]
+            others = [other for _, other in itertools.islice(results, len(image.tiles) - 1)]
             yield _from_tiles(image, [result, *others], variants[0].detector.settings)
         else:
             yield result

@@ -35,7 +35,7 @@ class Input(NamedTuple):
     true_boxes: np.ndarray | None = None  # [N, 4]
     moment: tuple[int, float] | None = None  # of a video's frame: its number, and its time in seconds
     tile: Tile | None = None
-    tile_count: int = 0  # of the image, whose tiles follow each other
+    tiles: Sequence[Tile] = ()  # all of the image's, which follow each other in this order
 
     @property
     def zoom(self) -> np.ndarray:
@@ -152,7 +152,7 @@ def _input(source: _Source, tile: Tile | None, settings: DetectorSettings) -> In
         return _whole(source, settings)
     image = source.image()
     pixels = as_tensor(image, tile.size, tile.window)
-    return Input(pixels, image.size, moment=source.moment, tile=tile, tile_count=len(source.tiles))
+    return Input(pixels, image.size, moment=source.moment, tile=tile, tiles=source.tiles)
 
 
 def load_inputs(pictures: Iterable[Picture | Sample], settings: DetectorSettings) -> Iterator[Input]:

@@ -1,7 +1,7 @@
 """Cuts a large image into overlapping tiles, and puts their detections together again.
 
 An image with far more pixels than the detector's usual one may show the usual view in finer detail, or a wider view in
-the usual detail. Nothing tells which, so it is searched at both scales, and at some between them.
+the usual detail. Its size does not tell which, so it is searched at both scales, and at some between them.
 """
 
 import itertools
@@ -24,6 +24,11 @@ TILE_SIDE = 1024
 TILE_OVERLAPS = 4  # a tile's side is at least this many times the overlap
 MAX_OVERLAP = 512
 EDGE = 4  # pixels; a box this near a cut is taken to go on beyond it
+# How the scales of one image are weighted. These were chosen on mosaics and on enlarged frames of a training set.
+CONFIDENCE_POWER = 6
+SIZE_POWER = 1.25
+TRUST_POWER = 0.25
+LEAST_CONFIDENCE = 1e-6
 
 
 class Tile(NamedTuple):
@@ -94,8 +99,22 @@ def in_whole_image(found: Found, tile: Tile) -> Found:
     return found._replace(boxes=boxes).select(in_core | ~is_cut)
 
 
-def merged(parts: Sequence[Found], iou: float, limit: int) -> Found:
-    """The boxes of all tiles, in the image's own pixels, with each object once."""
-    found = Found(*map(np.concatenate, zip(*parts, strict=True)))
-    boxes, labels, scores = map(torch.from_numpy, found)
-    return found.select(batched_nms(boxes.float(), scores.float(), labels, iou)[:limit].numpy())
+def _trust(parts: Sequence[Found], tiles: Sequence[Tile]) -> np.ndarray:
+    """For each tile, from 0 to 1: what its scores are multiplied by, so that the scale that suits the image leads.
+
+    That is the scale with the most confident detections for its size. Too fine a scale finds a few of them in parts of
+    objects, and too coarse a one finds only the largest objects.
+    """
+    widths, scales = np.unique([tile.size[0] for tile in tiles], return_inverse=True)
+    confidence = np.bincount(scales, [(part.scores**CONFIDENCE_POWER).sum() for part in parts])
+    evidence = (confidence + LEAST_CONFIDENCE) / widths**SIZE_POWER
+    return (evidence[scales] / evidence.max()) ** TRUST_POWER
+
+
+def merged(parts: Sequence[Found], tiles: Sequence[Tile], iou: float, limit: int) -> Found:
+    """The boxes of all tiles, which are in the image's own pixels, with each object once."""
+    boxes, labels, scores = map(np.concatenate, zip(*parts, strict=True))
+    trust = np.repeat(_trust(parts, tiles), [len(part.scores) for part in parts])
+    scores = (trust * scores).astype(np.float32)
+    kept = batched_nms(torch.from_numpy(boxes).float(), torch.from_numpy(scores), torch.from_numpy(labels), iou)
+    return Found(boxes, labels, scores).select(kept[:limit].numpy())

@@ -10,8 +10,9 @@ from torchvision.ops import box_iou
 import daod
 from daod.detector.weights import save_model
 from daod.inference import batched
+from daod.inference.found import Found
 from daod.inference.object_scale import settings_for_target
-from daod.inference.tiles import WHOLE_PIXELS, tiles_of
+from daod.inference.tiles import WHOLE_PIXELS, Tile, merged, tiles_of
 from daod.model import Model
 from tests import squares
 
@@ -53,9 +54,16 @@ def test_every_object_is_found_once_and_whole(usual, size, side, detector_for):
     assert len(found["boxes"]) == len(truth)
 
 
+def test_the_scale_with_more_confident_detections_for_its_size_keeps_its_scores():
+    """Both scales find one object. The finer one had 16 times as many pixels along a side to find it in."""
+    tiles = [Tile((side, side), (0, 0, side, side), (0, 0, side, side)) for side in (100, 1600)]
+    parts = [Found(np.array([[left, 0.0, left + 9, 9]]), np.zeros(1, int), np.array([0.8])) for left in (0, 50)]
+    assert merged(parts, tiles, 0.5, 9).scores.tolist() == pytest.approx([0.8, 0.8 / 2**1.25])
+
+
 @pytest.mark.parametrize("size", [(12_000, 9000), (50_000, 200), (1601, 1500)])
 def test_tiles_stay_small_and_their_cores_cover_the_image_once(size, detector_for):
-    tiles = tiles_of(*size, detector_for(size).settings.zoomed(1) if min(size) > 200 else detector_for(FRAME).settings)
+    tiles = tiles_of(*size, detector_for(size if min(size) > 200 else FRAME).settings)
     finest = [tile for tile in tiles if tile.size == max(tile.size for tile in tiles)]
     windows, cores = (np.array([getattr(tile, name) for tile in finest]) for name in ("window", "core"))
     assert (windows[:, 2:] - windows[:, :2]).prod(1).max() <= WHOLE_PIXELS
