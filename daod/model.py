@@ -53,7 +53,8 @@ class Model:
         if max_detections is not None:
             if max_detections < 1:
                 raise DaodError(f"--max-detections must be at least 1, not {max_detections}")
-            detector.settings = detector.settings.with_max_detections(max_detections)
+            settings = detector.settings.with_max_detections(max_detections)
+            detector.settings = replace(settings, head=replace(settings.head, more_for_tiles=False))
         if not tiles:
             detector.settings = replace(detector.settings, image_size=None)
         return cls(detector, half=machine.half, training_images=header.get("training_images"))

@@ -53,6 +53,8 @@ class HeadSettings:
     nms_iou: Fraction
     max_detections: PositiveInt = 100
     """The most detections of one image."""
+    more_for_tiles: bool = True
+    """An image that is cut into tiles may have as many times more as it is larger."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,7 @@ from daod.detector.suppression import hard_nms
 from daod.errors import DaodError
 from daod.inference.found import Found
 from daod.inference.inputs import Input
-from daod.inference.tiles import merged, usual_images
+from daod.inference.tiles import detection_limit, merged, usual_images
 from daod.loading.batch import pad_boxes, to_device
 from daod_kernels import Backend
 
@@ -130,10 +130,10 @@ def _detect_each(
 
 
 def _from_tiles(image: Input, parts: Sequence[ImageResult], settings: DetectorSettings) -> ImageResult:
-    room = usual_images(math.prod(image.own_size) * settings.usual_zoom**2, settings)
+    limit = detection_limit(*image.own_size, settings)
     proposals = Found(*map(np.concatenate, zip(*(part.proposals for part in parts), strict=True)))
     detections = [
-        merged(found, image.tiles, settings.head.nms_iou, room * settings.head.max_detections)
+        merged(found, image.tiles, settings.head.nms_iou, limit)
         for found in zip(*(part.detections for part in parts), strict=True)
     ]
     return ImageResult(proposals.select(np.argsort(-proposals.scores, kind="stable")), detections, image.moment)

@@ -88,6 +88,13 @@ def usual_images(pixels: float, settings: DetectorSettings) -> int:
     return max(round(pixels / (math.prod(settings.image_size) * settings.usual_zoom**2)), 1)
 
 
+def detection_limit(width: int, height: int, settings: DetectorSettings) -> int:
+    """The most detections of an image that has tiles."""
+    pixels = width * height * settings.usual_zoom**2
+    room = max(usual_images(pixels, settings), round(pixels / TILE_SIDE**2))
+    return settings.head.max_detections * (room if settings.head.more_for_tiles else 1)
+
+
 def in_whole_image(found: Found, tile: Tile) -> Found:
     """A tile's boxes in the resized image. A box that the tile cuts is dropped if another tile shows more of it."""
     window = np.array(tile.window)

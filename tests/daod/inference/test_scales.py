@@ -75,11 +75,11 @@ def test_images_near_the_usual_size_and_small_ones_are_seen_once(detector_for):
     assert not any(tiles_of(*size, settings) for size in (FRAME, (480, 270), (180, 320), (32, 18)))
 
 
-def test_a_real_network_gives_a_large_image_more_room_unless_tiles_are_off(detector_for, tmp_path):
+def test_a_real_network_gives_a_large_image_more_room_unless_the_user_limits_it(detector_for, tmp_path):
     save_model(detector_for(FRAME, exact=False), tmp_path / "model.safetensors")
     images = [squares.picture(size, squares.grid(size, 20, 50)) for size in (FRAME, (640, 360), FRAME)]
-    for tiles, counts in ((True, [5, 20, 5]), (False, [5, 5, 5])):
-        found = daod.load(tmp_path, tiles=tiles).predict(images)
+    for options, counts in (({}, [5, 20, 5]), ({"tiles": False}, [5, 5, 5]), ({"max_detections": 4}, [4, 4, 4])):
+        found = daod.load(tmp_path, **options).predict(images)
         assert [len(one["scores"]) for one in found] == counts
 
 
