@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.networks import random_clip, saved
+from benchmarks.networks import random_clip, random_vgg, saved
 from daod.data import Dataset, Sample
 from daod.detector.structures import Proposals, full_canvas
-from daod.inference.evaluation import evaluate
-from daod.methods import DaPro
+from daod.inference.evaluation import detect_at, evaluate
+from daod.methods import DaPro, Rpa
 from daod.runtime.device import Machine
+from daod.scoring import Matches
 from daod.techniques.prompts import Prompts
+from daod.techniques.prototypes import Prototypes
 from daod.training.run import Run
 
 SIDE = 32
@@ -133,3 +135,70 @@ def test_dapro_learns_a_cue_that_only_the_target_has_from_its_confident_pseudo_l
     baseline, full, without_loss = np.mean([dapro_scores(seed, tmp_path / str(seed)) for seed in range(2)], (0, 1))
     assert full > max(baseline, without_loss) + 3
     assert without_loss < baseline + 3
+
+
+CELL, CELLS = 16, 6
+RED, GREEN, YELLOW = (255, 0, 0), (0, 255, 0), (255, 255, 0)
+
+
+def colour_passing_vgg():
+    """A narrow VGG whose map holds each cell's colour, and whose `fc6` reads the red channel alone."""
+    vgg = random_vgg(4).requires_grad_(False)
+    for layer in vgg.features:
+        if isinstance(layer, torch.nn.Conv2d):
+            torch.nn.init.dirac_(layer.weight)
+            layer.bias.zero_()
+    fc6 = vgg.pre_logits.fc1.weight
+    fc6[:, 1:] = 0
+    fc6 *= 5
+    return vgg
+
+
+def cells(folder, count, seed, *, colour, decoys):
+    """Each image has one cell of this colour, which is its object, and some green cells, which are none."""
+    random = np.random.default_rng(seed)
+    images, boxes = [], []
+    for _ in range(count):
+        grid = np.zeros((CELLS, CELLS, 3))
+        rows, columns = np.divmod(random.permutation(CELLS**2)[: 1 + decoys], CELLS)
+        grid[rows, columns] = [colour, *[GREEN] * decoys]
+        images.append(grid.repeat(CELL, 0).repeat(CELL, 1))
+        boxes.append(CELL * np.array([[columns[0], rows[0], columns[0] + 1, rows[0] + 1]]))
+    return dataset(folder, ("cell",), images, boxes, np.zeros((count, 1), int))
+
+
+def rpa_scores(seed, tmp_path):
+    """The AP of the Baseline, of RPA, and of RPA without its loss, when each image gets two proposals."""
+    tmp_path.mkdir()
+    torch.manual_seed(0)
+    source = cells(tmp_path / "source", 24, 0, colour=YELLOW, decoys=0)
+    target, test = (cells(tmp_path / name, 24, len(name), colour=RED, decoys=6) for name in ("target", "test"))
+    overrides = (
+        f"short_side={CELL * CELLS}",
+        f"anchor_sizes={CELL}",
+        "anchor_ratios=1",
+        "train_proposals=36,12",
+        "test_proposals=36,36",
+        "lr=0.03",
+        "batch_size=2",
+        "lr_factors=[[backbone., 0], [head.fc, 0]]",
+    )
+    weights = saved(colour_passing_vgg(), tmp_path / "vgg")
+    baseline = Rpa(scale="demo", steps=120, weights=weights, histograms=False, alignment=None, overrides=overrides)
+    methods = (baseline, *(replace(baseline, alignment=Prototypes(weight=weight)) for weight in (1, 0)))
+    scores = []
+    for model in (trained(method, source, target, tmp_path, seed) for method in methods):
+        few = replace(model.settings, rpn=replace(model.settings.rpn, test_proposals=(36, 2)))
+        scores.append(Matches(test, detect_at(model, few, test)).mean_ap())
+    return scores
+
+
+def test_rpa_teaches_the_rpn_to_pass_over_decoys_that_the_region_head_rejects(tmp_path):
+    """The source's objects are yellow, so the RPN learns to look for red and for green alike.
+
+    In the target they are red, and green decoys take up the few proposals. The region head cannot see green, so its
+    pseudo-labels are right. Aligning by them draws the decoys' features to the background's prototype.
+    """
+    baseline, full, without_loss = np.mean([rpa_scores(seed, tmp_path / str(seed)) for seed in range(2)], 0)
+    assert full > max(baseline, without_loss) + 20
+    assert without_loss < baseline + 10
