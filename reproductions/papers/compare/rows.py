@@ -68,7 +68,7 @@ ON_THE_SHARED_DETECTOR = (
         baselines.Aldi(),
         "ImageNet weights in place of COCO's",
         "regions are drawn from the teacher's proposals, and not the student's",
-        "the RPN's box loss is divided by all drawn anchors, and not averaged over the foreground",
+        "the RPN is distilled on every anchor, and its boxes learn the pseudo-labels",
         "hidden blocks are grey, and not black",
     ),
     _baseline(
