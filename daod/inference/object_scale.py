@@ -18,6 +18,7 @@ from daod.detector.faster_rcnn import FasterRcnn
 from daod.detector.settings import DetectorSettings
 from daod.inference.evaluation import detect_at
 from daod.inference.tiles import SAME_SCALE
+from daod.loading.images import input_size
 from daod.scoring import Results
 
 RUNG = math.sqrt(2)  # between two zooms that are tried
@@ -32,11 +33,14 @@ FEWEST_OBJECTS = 10
 UNCHANGED = (0.62, 1.12)
 
 
+def _zooms(dataset: Dataset, settings: DetectorSettings) -> np.ndarray:
+    return np.array([input_size(sample.width, sample.height, settings)[0] / sample.width for sample in dataset.samples])
+
+
 def _log_sides(dataset: Dataset, settings: DetectorSettings) -> dict[int, float]:
     """For each class, the logarithm of its median side in the resized images."""
     boxes = dataset.boxes()
-    zooms = np.array([settings.short_side / min(sample.width, sample.height) for sample in dataset.samples])
-    sides = box_sides(boxes.corners) * zooms[boxes.images]
+    sides = box_sides(boxes.corners) * _zooms(dataset, settings)[boxes.images]
     labels = np.where(boxes.kinds == Kind.OBJECT, boxes.labels, -1)
     return {label: math.log(np.median(sides[labels == label])) for label in set(labels.tolist()) - {-1}}
 
@@ -59,8 +63,7 @@ def confirmed(by_zoom: list[Results]) -> Results:
 
 def _wanted_factor(found: Results, images: Dataset, settings: DetectorSettings, known: dict[int, float]) -> float:
     """The further zoom that gives the objects the `known` sizes. Classes count by the root of their numbers."""
-    zooms = np.array([settings.short_side / min(sample.width, sample.height) for sample in images.samples])
-    sides = np.log(box_sides(found.corners) * zooms[found.images])
+    sides = np.log(box_sides(found.corners) * _zooms(images, settings)[found.images])
     labels, counts = np.unique(found.labels, return_counts=True)
     gaps = [known[label] - np.median(sides[found.labels == label]) for label in labels.tolist()]
     return math.exp(np.average(gaps, weights=np.sqrt(counts)))
@@ -90,6 +93,8 @@ def settings_for_target(detector: FasterRcnn, source: Dataset, target: Dataset, 
     """The detector's settings, with the size at which the target's objects are as large as the source's."""
     known = _log_sides(source, detector.settings)
     start = _starting_point(detector, target, half=half)
+    if not known:  # there is no source
+        return start
     images = _some_images(target, start)
     by_rung: dict[int, Results] = {}
     lowest, highest = -1, 1

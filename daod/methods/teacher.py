@@ -124,7 +124,7 @@ class Teacher(method.Method):
         own = self.detector()
         return replace(
             start.zoomed(own.short_side / start.short_side),
-            image_size=own.image_size,
+            image_size=start.image_size if self.source_free else own.image_size,
             rpn=replace(start.rpn, train_proposals=own.rpn.train_proposals),
             head=replace(start.head, samples=own.head.samples, foreground_fraction=own.head.foreground_fraction),
         )
@@ -187,7 +187,7 @@ class Teacher(method.Method):
         if self.source_free:
             (steps,) = self.lengths(self._usual_lengths()[1])
             slow = replace(solver, lr=SOURCE_FREE_LR_FACTOR * solver.lr)
-            alone = (Ema(window=SOURCE_FREE_WINDOW), Surveyed(find_scale=False), self.distilled)
+            alone = (Ema(window=SOURCE_FREE_WINDOW), Surveyed(), self.distilled)
             return (Stage(name="teacher", steps=steps, solver=slow, images=images, techniques=alone),)
 
         burn_in_steps, teacher_steps = self.lengths(*self._usual_lengths())

@@ -8,6 +8,8 @@ import torch
 from torchvision.ops import box_iou
 
 import daod
+from daod.adaptation.options import TrainOptions
+from daod.adaptation.training import train
 from daod.detector.weights import save_model
 from daod.inference import batched
 from daod.inference.found import Found
@@ -117,3 +119,15 @@ def test_the_teachers_stage_crops_the_target_around_its_objects_and_the_model_ke
 
     run.train("test")
     assert daod.load(run.checkpoints[-1]).detector.settings.short_side == crops[0].size[1]
+
+
+def test_without_a_source_a_wider_view_keeps_its_detail(detector_for, tmp_path):
+    target = squares.dataset(tmp_path / "target", (1280, 720), squares.grid((1280, 720), 24, 90)).unlabelled()
+    assert settings_for_target(detector_for(FRAME), target, target, half=False).usual_zoom == 1
+
+
+def test_training_says_how_many_boxes_vanish_in_resizing(weights, tmp_path, capsys):
+    source = squares.dataset(tmp_path / "source", MOSAIC, np.array([[0.0, 0, 20, 20], [500, 500, 900, 900]]), count=1)
+    options = TrainOptions(method="rpa-source-only", source=(source.path,), out=tmp_path / "out", scale="demo", steps=2)
+    train(replace(options, weights=weights["rpa"]), source, source)
+    assert "1 of them have a side under 4 pixels" in capsys.readouterr().err
