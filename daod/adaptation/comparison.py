@@ -13,8 +13,8 @@ from daod.runtime.progress import say
 from daod.training.checkpoints import read_checkpoint
 from daod.training.run import Run
 
-MOST_IMAGES = 300
-PIXELS = {"cpu": 40_000_000, "cuda": 1_000_000_000}  # in the images that are assessed, after resizing
+MOST_IMAGES = 200
+PIXELS = {"cpu": 30_000_000, "cuda": 1_000_000_000}  # in the images that are assessed, after resizing
 AVERAGE = "techniques.ema.average."
 
 
@@ -45,7 +45,8 @@ def write_comparison(run: Run, after: Model) -> None:
     if path.exists() or not run.recipe.stages[-1].uses_target or not (found := _before_adaptation(run)):
         return
     before, description = found
-    image_pixels = math.prod(input_size(*median_size(run.target), after.detector.settings))
+    size = median_size(run.target)
+    image_pixels = max(math.prod(input_size(*size, model.detector.settings)) for model in (before, after))
     affordable = PIXELS.get(after.detector.device.type, PIXELS["cpu"]) // image_pixels
     images = spread_over(run.target, min(max(affordable, FEWEST_IMAGES), MOST_IMAGES))
     models = assess(before, description, images), assess(after, "the finished model", images)

@@ -29,20 +29,20 @@ MIN_SCORE = 0.5
 AGREEMENT_IOU = 0.6
 SAME_OBJECT_IOU = 0.3
 FEWEST_OBJECTS = 10
-# A hard domain hides its small objects first, which makes the rest look large. So shrinking takes more evidence.
-UNCHANGED = (0.62, 1.12)
+PERCENTILES = (10, 50, 90)
+UNCHANGED = (0.62, 1.12)  # the factors that are not applied; too large an image does less harm than too small a one
 
 
 def _zooms(dataset: Dataset, settings: DetectorSettings) -> np.ndarray:
     return np.array([input_size(sample.width, sample.height, settings)[0] / sample.width for sample in dataset.samples])
 
 
-def _log_sides(dataset: Dataset, settings: DetectorSettings) -> dict[int, float]:
-    """For each class, the logarithm of its median side in the resized images."""
+def _log_sides(dataset: Dataset, settings: DetectorSettings) -> dict[int, np.ndarray]:
+    """For each class, the logarithms of its small, its median and its large side in the resized images."""
     boxes = dataset.boxes()
     sides = box_sides(boxes.corners) * _zooms(dataset, settings)[boxes.images]
     labels = np.where(boxes.kinds == Kind.OBJECT, boxes.labels, -1)
-    return {label: math.log(np.median(sides[labels == label])) for label in set(labels.tolist()) - {-1}}
+    return {label: np.percentile(np.log(sides[labels == label]), PERCENTILES) for label in set(labels.tolist()) - {-1}}
 
 
 def confirmed(by_zoom: list[Results]) -> Results:
@@ -61,12 +61,14 @@ def confirmed(by_zoom: list[Results]) -> Results:
     return found.select(np.flatnonzero(agreed)[once.numpy()])
 
 
-def _wanted_factor(found: Results, images: Dataset, settings: DetectorSettings, known: dict[int, float]) -> float:
+def _wanted_factor(found: Results, images: Dataset, settings: DetectorSettings, known: dict[int, np.ndarray]) -> float:
     """The further zoom that gives the objects the `known` sizes. Classes count by the root of their numbers."""
     sides = np.log(box_sides(found.corners) * _zooms(images, settings)[found.images])
     labels, counts = np.unique(found.labels, return_counts=True)
-    gaps = [known[label] - np.median(sides[found.labels == label]) for label in labels.tolist()]
-    return math.exp(np.average(gaps, weights=np.sqrt(counts)))
+    gaps = [known[label] - np.percentile(sides[found.labels == label], PERCENTILES) for label in labels.tolist()]
+    by_small, by_median, by_large = np.exp(np.average(gaps, 0, np.sqrt(counts))).tolist()
+    # A hard domain hides small objects first, which makes the rest look large. So all sizes must agree on shrinking.
+    return by_median if by_median >= 1 else min(max(by_small, by_median, by_large), 1)
 
 
 def _some_images(target: Dataset, settings: DetectorSettings) -> Dataset:

@@ -96,6 +96,13 @@ def test_the_target_is_resized_until_its_objects_are_as_large_as_the_sources(siz
     assert (settings.image_size, settings.usual_zoom) == (size, pytest.approx(zoom, rel=0.06))
 
 
+def test_a_target_whose_small_objects_are_hidden_is_not_shrunk(detector_for, tmp_path):
+    small, large = squares.grid((200, 180), 16, 40), np.array([[210.0, 5, 290, 85], [210, 95, 290, 175]])
+    source = squares.dataset(tmp_path / "source", FRAME, np.concatenate([small[:8], large]))
+    target = squares.dataset(tmp_path / "target", FRAME, large, count=8).unlabelled()
+    assert settings_for_target(detector_for(FRAME), source, target, half=False).usual_zoom == 1
+
+
 def test_a_target_in_which_nothing_is_found_keeps_the_sources_size(detector_for, tmp_path):
     source = squares.dataset(tmp_path / "source", FRAME, squares.grid(FRAME, 24, 60))
     empty = squares.dataset(tmp_path / "target", FRAME, np.zeros((0, 4))).unlabelled()
