@@ -13,12 +13,13 @@ from daod.data.geometry import box_sides
 MAX_ZOOM = 2.0
 MAX_ELONGATION = 4  # images up to this many times as long as they are wide keep the short side's length
 CROP_MULTIPLE = 32
+SMALLEST_ANCHOR = 0.9  # times the side of small objects
 
 
 class Resolution(NamedTuple):
     """How finely a scale looks at its images, in pixels after resizing."""
 
-    object_side: int  # what small objects should have
+    object_side: float  # what small objects should have
     least_short_side: int
     largest_object: int  # the side of large objects, which a crop must hold
 
@@ -67,7 +68,11 @@ class Sizes:
         return short, max(long, MAX_ELONGATION * short)
 
     def anchors(self, zoom: float, count: int) -> tuple[float, ...]:
-        return tuple((zoom * np.geomspace(0.9 * self.small, max(self.large, 2 * self.small), count)).round(1).tolist())
+        return tuple(
+            (zoom * np.geomspace(SMALLEST_ANCHOR * self.small, max(self.large, 2 * self.small), count))
+            .round(1)
+            .tolist()
+        )
 
     def crop(self, zoom: float, pixels: int) -> tuple[int, int]:
         """A window of the image's shape with about `pixels`, or as many more as large objects need."""

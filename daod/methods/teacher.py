@@ -7,7 +7,7 @@ from daod.data.dataset import median_size
 from daod.detector.settings import DetectorSettings, HeadSettings, RpnSettings
 from daod.loading.sampler import ImageSettings
 from daod.methods import method
-from daod.methods.sizes import TYPICAL, Resolution, Sizes, most_objects
+from daod.methods.sizes import SMALLEST_ANCHOR, TYPICAL, Resolution, Sizes, most_objects
 from daod.techniques.augmentation import Augmented
 from daod.techniques.distillation import Distilled
 from daod.techniques.ema import Ema
@@ -139,9 +139,13 @@ class Teacher(method.Method):
         own_side = min(self.sizes.width, self.sizes.height)
         if self.short_side:
             return self.short_side / own_side
-        if self.start:  # Its size is kept, unless that shrinks small objects to less than its anchors.
-            return max(self.start.short_side / own_side, min(min(self.start.rpn.anchor_sizes) / self.sizes.small, 1))
-        return self.sizes.zoom(BUDGETS[self.scale].resolution)
+        resolution = BUDGETS[self.scale].resolution
+        if self.start is None:
+            return self.sizes.zoom(resolution)
+        smallest_anchor = min(self.start.rpn.anchor_sizes)
+        if self.source_free or self.start.is_imported:  # Its size is kept, unless that loses small objects.
+            return max(self.start.short_side / own_side, min(smallest_anchor / self.sizes.small, 1))
+        return self.sizes.zoom(resolution._replace(object_side=smallest_anchor / SMALLEST_ANCHOR))
 
     def detector(self) -> DetectorSettings:
         budget = BUDGETS[self.scale]
