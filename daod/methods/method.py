@@ -40,7 +40,7 @@ class Method:
     weights: str | None = None
     """A file with the tensors of the network's published weights, in their place."""
     start: DetectorSettings | None = None
-    """The settings of an earlier detector that training starts from. The network and its anchors are then that one's."""
+    """The settings of an earlier detector that training starts from, with its network and its anchors."""
     most_objects: int = 0
     """The objects in the most crowded training image. If they are many, more detections are allowed."""
     extra_techniques: tuple[TechniqueSettings, ...] = ()
