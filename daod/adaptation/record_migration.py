@@ -17,6 +17,7 @@ LENGTHS: dict[str, dict[str, tuple[int, ...]]] = {
 # What the default method has gained since, with the values that switch it off.
 PYRAMID_DETECTOR = {"detector.rpn.loss": "sampled", "detector.image_size": None}
 PYRAMID_STAGE = {
+    "images.zooms": [0.75, 0.87, 1.0, 1.15, 1.33],
     "images.class_balance": 0.0,
     "images.anywhere": 0.0,
     "augmentation.invert": 0.0,

@@ -37,6 +37,8 @@ class Sizes:
     """The same at the 97th."""
     ratios: tuple[float, ...]
     """Height over width, at the 10th, 50th and 90th percentile."""
+    spread: float
+    """How many times larger a class's large objects are than its small ones, for the class of a typical object."""
 
     @staticmethod
     def of(dataset: Dataset) -> "Sizes":
@@ -48,6 +50,9 @@ class Sizes:
         sides = box_sides(boxes.corners[objects]) * min(width, height) / images.min(1)[boxes.images[objects]]
         small, large = np.percentile(sides, [10, 97]).round(1).tolist()
         ratios = np.percentile(extents[:, 1] / extents[:, 0], [10, 50, 90]).clip(0.1, 10).round(2)
+        labels = boxes.labels[objects]
+        classes, counts = np.unique(labels, return_counts=True)
+        log_spreads = [np.ptp(np.percentile(np.log(sides[labels == label]), [10, 90])) for label in classes]
         return Sizes(
             images=len(dataset),
             width=width,
@@ -55,6 +60,7 @@ class Sizes:
             small=max(small, 1),
             large=max(large, 1),
             ratios=tuple(ratios.tolist()),
+            spread=round(math.exp(np.average(log_spreads, weights=counts)), 2),
         )
 
     def zoom(self, resolution: Resolution) -> float:
@@ -82,7 +88,7 @@ class Sizes:
         return width, height
 
 
-TYPICAL = Sizes(images=3000, width=1280, height=720, small=24, large=240, ratios=(0.5, 1.0, 2.0))
+TYPICAL = Sizes(images=3000, width=1280, height=720, small=24, large=240, ratios=(0.5, 1.0, 2.0), spread=5)
 """What stands in where no data is named."""
 
 

@@ -18,6 +18,9 @@ from daod.training.solver import Solver
 from daod.training.stage import Stage, TechniqueSettings
 
 ZOOMS = (0.75, 0.87, 1.0, 1.15, 1.33)
+# A source whose classes each come in one size would teach the detector to tell them apart by it.
+NARROW_SPREAD = 4
+WIDE_ZOOMS = (0.55, 0.67, 0.82, 1.0, 1.22)
 EPOCHS = 30  # how often the crops cover the source's pixels
 CLASS_BALANCE = 0.6
 ANYWHERE = 0.1
@@ -182,8 +185,9 @@ class Teacher(method.Method):
     def stages(self) -> tuple[Stage, ...]:
         budget = BUDGETS[self.scale]
         crop = self.sizes.crop(self._zoom(), budget.crop_pixels)
+        zooms = WIDE_ZOOMS if self.sizes.spread < NARROW_SPREAD else ZOOMS
         images = ImageSettings(
-            batch_size=budget.batch_size, zooms=ZOOMS, crop=crop, class_balance=CLASS_BALANCE, anywhere=ANYWHERE
+            batch_size=budget.batch_size, zooms=zooms, crop=crop, class_balance=CLASS_BALANCE, anywhere=ANYWHERE
         )
         solver = budget.solver
         if self.start and self.start.is_imported:

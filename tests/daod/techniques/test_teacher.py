@@ -128,3 +128,12 @@ def test_the_length_at_paper_scale_follows_the_amount_of_data(images, steps):
     """2,048 images of 1280×720 are 2,880 crops. Thirty times those are 21,600 batches of four."""
     method = Teacher(scale="paper", sizes=replace(TYPICAL, images=images))
     assert [stage.steps for stage in method.stages()] == steps
+
+
+@pytest.mark.parametrize(("labels", "least_zoom"), [([0, 0, 1, 1], 0.55), ([0, 1, 0, 1], 0.75)])
+def test_a_source_whose_classes_each_have_one_size_is_zoomed_out_further(labels, least_zoom, tmp_path):
+    boxes = np.array([[0.0, 0, side, side] for side in (20, 20, 200, 200)])
+    source = Dataset(
+        tmp_path, "", [Sample(0, tmp_path, 640, 360, boxes, np.array(labels), np.zeros(4, int))], ("a", "b")
+    )
+    assert min(Teacher().for_source(source).stages()[0].images.zooms) == least_zoom
