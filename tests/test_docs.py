@@ -81,6 +81,14 @@ def test_the_adapting_page(run_commands):
     assert not plain.equal(matched)
 
 
+def test_the_assessing_page(run_commands):
+    for seed, out in enumerate(("run", "other-run")):
+        daod.train("labelled", out=out, method="source-only", seed=seed)
+    alone, compared = run_commands("docs/assessing.md")
+    assert "not an accuracy" in alone
+    assert len(json.loads(compared)["label_next"]) == 6
+
+
 def test_the_training_page(run_commands):
     settings, _ = run_commands("docs/training.md")
     assert json.loads(settings)["stages.teacher.distillation.weight"] == 1
