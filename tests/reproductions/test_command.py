@@ -282,7 +282,7 @@ def test_every_row_of_every_table_runs_from_the_publishers_layouts(
     monkeypatch.setattr(prototypes, "HIGH_IOU", 0.1)
     monkeypatch.setattr(prototypes, "LOW_IOU", 0.1)
 
-    def propose(detector, outputs, *, for_training):
+    def propose(detector, outputs, *, for_training, multiple=1):
         boxes = SPREAD * outputs.images.sizes[:, :1, None] / 50
         return Proposals(boxes, torch.ones(boxes.shape[:2], dtype=torch.bool))
 

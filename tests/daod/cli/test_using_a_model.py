@@ -125,8 +125,9 @@ def test_a_stream_reads_only_a_little_ahead(model_file):
 @pytest.mark.parametrize("name", ["teacher", "rpa", "dapro"])
 def test_onnxruntime_gives_the_same_detections_at_any_size(name, model_file, command, shapes, tmp_path):
     path, file = model_file(name), tmp_path / "model.onnx"
-    assert command(main, "export", path, "--out", file)[:2] == (0, "")
-    session, model = onnxruntime.InferenceSession(file), daod.load(path, device="cpu")
+    status, printed, said = command(main, "export", path, "--out", file)
+    assert (status, printed, "The graph cuts no tiles" in said) == (0, "", name == "teacher")
+    session, model = onnxruntime.InferenceSession(file), daod.load(path, device="cpu", tiles=False)
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == list(model.classes)
     assert file.stat().st_size < path.stat().st_size + 2e6  # so there is no text encoder
     assert b"site-packages" not in file.read_bytes()
