@@ -3,12 +3,13 @@
 import math
 
 from daod.assessment.assessing import NO_ACCURACY, Comparison, assess, shared_labels
-from daod.assessment.page import PAGE, write_comparison_page
+from daod.assessment.page import write_comparison_page
 from daod.assessment.stability import FEWEST_IMAGES
 from daod.data.dataset import median_size, spread_over
 from daod.detector.weights import restore
 from daod.loading.images import input_size
 from daod.model import Model
+from daod.runtime.files import COMPARISON
 from daod.runtime.progress import say
 from daod.training.checkpoints import read_checkpoint
 from daod.training.run import Run
@@ -41,7 +42,7 @@ def _before_adaptation(run: Run) -> tuple[Model, str] | None:
 
 def write_comparison(run: Run, after: Model) -> None:
     """Assess once, for a run that adapted and still has a model to compare with."""
-    path = run.folder / PAGE
+    path = run.folder / COMPARISON
     if path.exists() or not run.recipe.stages[-1].uses_target or not (found := _before_adaptation(run)):
         return
     before, description = found

@@ -10,8 +10,8 @@ from daod.data.dataset import spread_places
 from daod.inference.found import Found
 from daod.reporting.drawing import SHOWN_SCORE, draw_detections
 from daod.reporting.pages import PICTURE_WIDTH, as_jpeg, write_page
+from daod.runtime.files import COMPARISON
 
-PAGE = "comparison.html"
 PICTURES = 12
 
 
@@ -52,7 +52,7 @@ def write_comparison_page(path: Path, title: str, comparison: Comparison, images
     write_page(
         path,
         "daod.reporting",
-        PAGE,
+        COMPARISON,
         title=title,
         verdict=comparison.verdict(),
         note=f"{NO_ACCURACY}. {note}",

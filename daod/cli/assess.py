@@ -13,7 +13,7 @@ from daod.data.dataset import spread_over
 from daod.errors import DaodError
 from daod.reporting.drawing import SHOWN_SCORE
 from daod.runtime.device import Machine, keep_freed_memory
-from daod.runtime.files import ASSESSMENT, LABEL_NEXT, model_file, owning, write_json
+from daod.runtime.files import ASSESSMENT, COMPARISON, LABEL_NEXT, model_file, owning, write_json
 from daod.runtime.progress import say
 
 FORMAT = 1
@@ -45,7 +45,7 @@ class Assess:
         for option, count in (("--label-next", self.label_next), ("--max-images", self.max_images)):
             if count is not None and count < 1:
                 raise DaodError(f"{option} must be at least 1, not {count}")
-        for name in (ASSESSMENT, LABEL_NEXT, *["comparison.html"] * bool(self.against)):
+        for name in (ASSESSMENT, LABEL_NEXT, *[COMPARISON] * bool(self.against)):
             if (self.out / name).exists():
                 raise DaodError(f"{self.out / name}: exists already; choose another --out, or delete it")
 
@@ -53,7 +53,7 @@ class Assess:
         """Write everything but assessment.json, and give what that holds."""
         from daod.assessment.assessing import NO_ACCURACY, Comparison, assess, shared_labels
         from daod.assessment.label_next import file_names, worth_labelling, write_for_labelling
-        from daod.assessment.page import PAGE, write_comparison_page
+        from daod.assessment.page import write_comparison_page
         from daod.model import Model
 
         keep_freed_memory()
@@ -75,8 +75,8 @@ class Assess:
             results["against"] = comparison.models[1].stability.score
             results["better"] = None if (winner := comparison.winner) is None else comparison.models[winner].name
             results["verdict"] = f"{comparison.verdict()} {NO_ACCURACY}."
-            write_comparison_page(self.out / PAGE, "Two models on the same images", comparison, some)
-            say(f"Wrote {self.out / PAGE}, which shows both models' detections")
+            write_comparison_page(self.out / COMPARISON, "Two models on the same images", comparison, some)
+            say(f"Wrote {self.out / COMPARISON}, which shows both models' detections")
 
         names = dict(zip(images.samples, file_names(images), strict=True))
         rows = [

@@ -20,6 +20,7 @@ DETECTIONS = "detections.json"
 JOURNAL = "unfinished.jsonl"
 PREDICTION_FOLDERS = {"pictures": "pictures", "yolo": "model-labelled-yolo", "voc": "model-labelled-voc"}
 ASSESSMENT = "assessment.json"
+COMPARISON = "comparison.html"
 LABEL_NEXT = "model-labelled-next"
 LOCK = ".lock"
 SCRATCH_PREFIX = ".daod-"

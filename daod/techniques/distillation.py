@@ -1,8 +1,8 @@
 """Self-training with soft labels, after ALDI (Kay et al., 2024).
 
 The teacher, a moving average of the detector, sees the target images as they are. The detector sees them strongly
-augmented, and learns the teacher's outputs at the RPN and at the region head. The teacher's confident detections only
-choose which anchors and regions are compared.
+augmented, and learns the teacher's outputs at the RPN and at the region head. The teacher's confident detections
+choose which regions are compared. They also guide the RPN's boxes, as its kind of loss has it.
 """
 
 from dataclasses import dataclass
