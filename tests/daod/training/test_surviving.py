@@ -119,7 +119,9 @@ def test_thirty_cycles_leave_nothing_behind(options, shapes, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["rpa", "dapro", "teacher"])
-def test_bfloat16_gives_nearly_the_losses_of_float32(name, make_run):
+def test_bfloat16_gives_nearly_the_losses_of_float32(name, make_run, monkeypatch):
+    # Around its usual first logit, an untrained RPN's anchors all tie in bfloat16, and so it proposes other boxes.
+    monkeypatch.setattr("daod.detector.rpn.FIRST_QUALITY_LOGIT", 0.0)
     histories = []
     for precision in ("float32", "bfloat16"):
         run = replace(make_run(name, steps=4), machine=Machine(precision=precision))
