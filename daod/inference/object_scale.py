@@ -18,7 +18,7 @@ from daod.detector.faster_rcnn import FasterRcnn
 from daod.detector.settings import DetectorSettings
 from daod.inference.evaluation import detect_at
 from daod.inference.tiles import SAME_SCALE
-from daod.loading.images import input_size
+from daod.loading.images import input_zoom
 from daod.scoring import Results
 
 RUNG = math.sqrt(2)  # between two zooms that are tried
@@ -34,7 +34,7 @@ UNCHANGED = (0.62, 1.12)  # the factors that are not applied; too large an image
 
 
 def _zooms(dataset: Dataset, settings: DetectorSettings) -> np.ndarray:
-    return np.array([input_size(sample.width, sample.height, settings)[0] / sample.width for sample in dataset.samples])
+    return np.array([input_zoom(sample, settings) for sample in dataset.samples])
 
 
 def _log_sides(dataset: Dataset, settings: DetectorSettings) -> dict[int, np.ndarray]:
@@ -45,7 +45,7 @@ def _log_sides(dataset: Dataset, settings: DetectorSettings) -> dict[int, np.nda
     return {label: np.percentile(np.log(sides[labels == label]), PERCENTILES) for label in set(labels.tolist()) - {-1}}
 
 
-def confirmed(by_zoom: list[Results]) -> Results:
+def _confirmed(by_zoom: list[Results]) -> Results:
     """Each object that was found at two zooms or more, once."""
     likely = [results.select(results.scores >= MIN_SCORE) for results in by_zoom]
     zooms = np.repeat(np.arange(len(likely)), [len(results.scores) for results in likely])
@@ -103,7 +103,7 @@ def settings_for_target(detector: FasterRcnn, source: Dataset, target: Dataset, 
     factor = 1.0
     while untried := set(range(max(lowest, -FARTHEST_RUNG), min(highest, FARTHEST_RUNG) + 1)) - set(by_rung):
         by_rung |= {rung: detect_at(detector, start.zoomed(RUNG**rung), images, half=half) for rung in sorted(untried)}
-        found = confirmed(list(by_rung.values()))
+        found = _confirmed(list(by_rung.values()))
         if len(found.scores) < FEWEST_OBJECTS:
             lowest, highest = lowest - 1, highest + 1
             continue

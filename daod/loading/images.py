@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from daod.data import Sample
 from daod.detector.settings import DetectorSettings
 
 
@@ -24,6 +25,11 @@ def input_size(width: int, height: int, settings: DetectorSettings) -> tuple[int
     """The width and height at which a detector sees a whole image at test time."""
     rounding = math.floor if settings.is_imported else round  # torchvision rounds down
     return resized(width, height, settings.short_side, settings.long_side, rounding)
+
+
+def input_zoom(sample: Sample, settings: DetectorSettings) -> float:
+    """The factor by which a detector resizes this image."""
+    return input_size(sample.width, sample.height, settings)[0] / sample.width
 
 
 def as_tensor(image: Image.Image, size: tuple[int, int], window: tuple[int, int, int, int] | None = None) -> Tensor:

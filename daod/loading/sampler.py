@@ -11,7 +11,7 @@ from pydantic import PositiveInt
 from daod.data import Dataset, Kind, Sample
 from daod.data.geometry import box_sides
 from daod.detector.settings import DetectorSettings, Fraction, PositiveFloats
-from daod.loading.images import resized
+from daod.loading.images import input_zoom, resized
 
 OBJECT_PLACES = (0.2, 0.8)  # the part of a window's width and height in which its object's centre may lie
 CLASS_EXPONENT = 0.25  # a class is drawn in proportion to this power of its number of objects
@@ -73,16 +73,12 @@ class ObjectsByRarity:
         return int(self.images[row]), self.corners[[row]]
 
 
-def _zoom(sample: Sample, detector: DetectorSettings) -> float:
-    return resized(sample.width, sample.height, detector.short_side, detector.long_side)[0] / sample.width
-
-
 def enlargement(sample: Sample, detector: DetectorSettings, settings: ImageSettings) -> float:
     """The further zoom of an image whose objects would be too small to learn from. For most images it is 1."""
     objects = sample.boxes[sample.kinds == Kind.OBJECT]
     if not (settings.crop and detector.image_size and len(objects)):
         return 1.0
-    zoom = _zoom(sample, detector)
+    zoom = input_zoom(sample, detector)
     anchors_per_object = min(detector.rpn.anchor_sizes) / (zoom * np.median(box_sides(objects)))
     if anchors_per_object < TOO_SMALL:
         return 1.0
@@ -93,7 +89,7 @@ def vanishing_objects(dataset: Dataset, detector: DetectorSettings, settings: Im
     """How many objects resizing shrinks to a side of less than LEAST_SIDE."""
     count = 0
     for sample in dataset.samples:
-        if (zoom := _zoom(sample, detector) * enlargement(sample, detector, settings)) < 1:
+        if (zoom := input_zoom(sample, detector) * enlargement(sample, detector, settings)) < 1:
             objects = sample.boxes[sample.kinds == Kind.OBJECT]
             count += int((zoom * (objects[:, 2:] - objects[:, :2]).min(1) < LEAST_SIDE).sum())
     return count
