@@ -17,6 +17,11 @@ def take_step(trainer, number):
         trainer.step(number, list(batches))
 
 
+def losses_of(trainer, number, batch):
+    trainer.begin_batch(number)
+    return trainer.objective(batch).losses
+
+
 def seen_step(trainer, batch, number=None):
     """The `Step` that the techniques' losses get for this batch, and those losses."""
     number = trainer.next_step if number is None else number
@@ -27,7 +32,7 @@ def seen_step(trainer, batch, number=None):
     try:
         for one in trainer.techniques.values():
             one.begin(number)
-        losses = trainer.forward(number, batch).losses
+        losses = losses_of(trainer, number, batch)
     finally:
         del technique.losses
     return steps[0], losses

@@ -8,7 +8,7 @@ from daod.data import open_dataset
 from daod.detector.structures import full_canvas
 from daod.runtime.device import Machine
 from daod.training.stage import seed_torch
-from tests.steps import first_batch
+from tests.steps import first_batch, losses_of
 
 SIZES = {
     "teacher": ["zooms=1", "crop=null", "channels=16", "threshold=0.2", "batch_size=2"],
@@ -61,7 +61,7 @@ def test_the_losses_are_equal(name, case):
     if name == "teacher":  # A student that equals its teacher would have no box to correct.
         trainer.detector.head.regressor.bias.data += 0.1
         plain.student.predictor.bbox_pred.bias.data += 0.1
-    ours = trainer.forward(number, batch).losses
+    ours = losses_of(trainer, number, batch)
 
     seed_torch(0, number)
     for technique in trainer.techniques.values():

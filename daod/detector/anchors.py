@@ -55,7 +55,8 @@ class Anchors(nn.Module):
 
     def forward(self, levels: Sequence[Tensor]) -> Tensor:
         """`[anchors, 4]`, by level, row, column and shape."""
-        if torch.compiler.is_compiling():
+        # A CUDA graph would go on reading a kept grid after it had been dropped.
+        if torch.compiler.is_compiling() or (self.offsets.is_cuda and torch.cuda.is_current_stream_capturing()):
             return self._grid(levels)
         key = (self.offsets.device, *(level.shape[2:] for level in levels))
         if key not in self._grids:

@@ -76,7 +76,7 @@ class Rpn(nn.Module):
 
     def best_anchors(self, logits: Tensor, output: RpnOutput, count: int) -> tuple[Tensor, Tensor, Tensor | None]:
         """The `[B, K]` logits and indices of the anchors that go into NMS, and any groups that it keeps apart."""
-        scores, indices = logits.topk(torch.sym_min(count, logits.shape[1]))
+        scores, indices = logits.topk(min(count, logits.shape[1]))
         return scores, indices, None
 
     @torch.no_grad()

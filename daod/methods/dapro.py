@@ -14,7 +14,7 @@ from daod.training.solver import FROZEN_DETECTOR, Solver
 from daod.training.stage import Stage
 
 # Each of these has three entries: for training on the source, for adapting, and for tuning the prompts.
-LENGTHS = {"paper": (55_000, 25_000, 25_000), "small": (480, 120, 400), "demo": (120, 30, 150)}
+LENGTHS = {"paper": (55_000, 25_000, 25_000), "small": (1200, 120, 400), "demo": (120, 30, 150)}
 FROZEN_STEM = (("backbone.body.conv", 0.0), ("backbone.body.layer1.", 0.0))
 # CLIP's gradients are many times as large as its weights, whose batch norms are frozen. At the paper's rate they make
 # training diverge, even when clipped. So the pretrained layers learn at a twentieth of that rate.
@@ -46,9 +46,15 @@ RPN = {
     "paper": RpnSettings(
         anchor_sizes=(32, 64, 128, 256, 512), train_proposals=(6000, 1000), test_proposals=(6000, 1000)
     ),
-    # Each region costs a pass through `layer4`, so there are few, and they overlap less.
+    # Each region costs a pass through `layer4`, so there are few, and they overlap less. On a frozen backbone, the
+    # quality loss learns in a thousand steps what the paper's sampled loss does not.
     "small": replace(
-        method.RPN["small"], channels=256, nms_iou=0.55, train_proposals=(1000, 60), test_proposals=(1500, 30)
+        method.RPN["small"],
+        channels=256,
+        loss="quality",
+        nms_iou=0.55,
+        train_proposals=(1000, 60),
+        test_proposals=(1500, 30),
     ),
     "demo": replace(
         method.RPN["demo"], channels=256, nms_iou=0.55, train_proposals=(300, 20), test_proposals=(300, 10)

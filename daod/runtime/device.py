@@ -31,7 +31,9 @@ class Machine:
     half: bool = False
     """Detect in half precision, and not in float32: in float16 on a GPU, and in bfloat16 on a CPU."""
     compile: bool = False
-    """Train under torch.compile, with CUDA graphs on a GPU. The first steps then take minutes."""
+    """Train under torch.compile. The first steps then take minutes."""
+    cuda_graphs: bool = True
+    """On one GPU, record each training step as a CUDA graph and replay it."""
     workers: int | None = None
     """The processes that load training images. By default, one for each spare core with a GPU on Linux, and else 0."""
 

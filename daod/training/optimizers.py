@@ -71,10 +71,6 @@ class Optimizers:
         for optimizer in self.optimizers:
             optimizer.zero_grad(set_to_none=not keep_tensors)
 
-    def allocate_gradients(self) -> None:
-        for _, parameter in self._parameters():
-            parameter.grad = torch.zeros_like(parameter)
-
     def state(self) -> dict[str, Tensor]:
         """Each parameter's state, under `optimizer.PARAMETER.KIND`."""
         return {

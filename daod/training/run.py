@@ -133,7 +133,12 @@ class Run:
             workers=self.machine.loader_workers(),
             applied=torch.ones((), dtype=torch.bool, device=detector.device),
         )
-        return Trainer(context, mixed_precision=self.machine.mixes_precision(), compiled=self.machine.compile)
+        return Trainer(
+            context,
+            mixed_precision=self.machine.mixes_precision(),
+            compiled=self.machine.compile,
+            cuda_graphs=self.machine.cuda_graphs,
+        )
 
     def train(self, title: str, last_stage: int = -1) -> FasterRcnn:
         """Train what is left up to the end of a stage, and give the detector in evaluation mode."""

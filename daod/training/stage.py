@@ -47,10 +47,15 @@ class TechniqueSettings:
     """Whether it reads the target by itself, apart from the step's batches."""
     cost: ClassVar[float] = 0.0
     """Roughly the time that it adds to a step, where the detection loss takes 1. It only serves estimates."""
+    replayable: ClassVar[bool]
+    """Whether the step may be replayed as a CUDA graph, which runs none of its Python again. That is right only if all
+    that changes from step to step is in tensors that are updated in place. A user's technique must set it itself."""
 
     def __init_subclass__(cls) -> None:
         if not hasattr(cls, "key"):
             cls.key = cls.__name__
+        if "replayable" not in vars(cls):
+            cls.replayable = cls.__module__.startswith("daod.")
 
     @property
     def is_oracle(self) -> bool:
@@ -143,6 +148,10 @@ class Context:
     """A boolean on the device: whether the latest step changed the weights. One that is not finite does not."""
     techniques: dict[str, Technique] = field(default_factory=dict)
     """The stage's techniques by key, once they are built."""
+
+    @property
+    def own_batches_per_step(self) -> int:
+        return self.batches_per_step // processes.count()
 
     def own_batches(self, steps: range) -> list[int]:
         """The numbers of the batches that this process takes in these steps."""

@@ -14,6 +14,7 @@ from daod.errors import DaodError
 from daod.loading.batch import Batch
 from daod.runtime import processes
 from daod.runtime.progress import track
+from daod.training.cuda_graphs import GraphedPasses
 from daod.training.monitor import Monitor
 from daod.training.objective import BatchResult, Objective
 from daod.training.optimizers import Optimizers
@@ -22,10 +23,19 @@ from daod.training.stage import Context, seed_torch
 MAX_COMPILED_SHAPES = 64
 
 
+def _suits_cuda_graphs(context: Context) -> bool:
+    """The operators' PyTorch path reads values back, and DistributedDataParallel runs Python in the backward pass."""
+    detector = context.detector
+    on_one_gpu = detector.device.type == "cuda" and processes.count() == 1
+    return on_one_gpu and detector.kernels != "torch" and all(one.replayable for one in context.stage.techniques)
+
+
 class Trainer:
     """Trains the detector through one stage. Within a step, the host reads nothing back from the device."""
 
-    def __init__(self, context: Context, *, mixed_precision: bool = False, compiled: bool = False) -> None:
+    def __init__(
+        self, context: Context, *, mixed_precision: bool = False, compiled: bool = False, cuda_graphs: bool = False
+    ) -> None:
         """A stage that leaves the detector frozen stays in float32, whatever `mixed_precision` says."""
         self.context = context
         self.detector = context.detector
@@ -44,13 +54,13 @@ class Trainer:
         self._no_sync: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
 
         self._compiled = compiled
-        self._cuda_graphs = compiled and self.detector.device.type == "cuda"
         if compiled:
             torch.compiler.reset()  # an earlier stage's graphs would keep their memory
             torch._dynamo.config.recompile_limit = MAX_COMPILED_SHAPES
-            self.objective.compile(dynamic=False, mode="reduce-overhead" if self._cuda_graphs else None)
-        if self._cuda_graphs:  # A replay overwrites its last outputs, so the gradients need tensors of their own.
-            self.optimizers.allocate_gradients()
+            self.objective.compile(dynamic=False)
+        self.graphs = None
+        if cuda_graphs and _suits_cuda_graphs(context):
+            self.graphs = GraphedPasses(self._both_passes, self.detector.device)
 
     def step(self, number: int, batches: Sequence[Batch]) -> None:
         """Descend the sum of all terms (RPA's Eq. 3 and 7), averaged over the step's batches.
@@ -66,11 +76,10 @@ class Trainer:
         terms = []
         batch_numbers = context.own_batches(range(number, number + 1))
         for batch_number, batch in zip(batch_numbers, batches, strict=True):
+            self.begin_batch(batch_number)
             with contextlib.nullcontext() if batch_number == batch_numbers[-1] else self._no_sync():
-                result = self.forward(batch_number, batch)
-                losses = torch.stack(list(result.losses.values()))
-                (losses.sum() / len(batches)).backward()
-            terms.append(losses.detach())
+                result = (self.graphs or self._both_passes)(batch)
+            terms.append(torch.stack(list(result.losses.values())))
             self.monitor.count(result.counts)
         mean_terms = processes.summed(torch.stack(terms).sum(0)) / context.batches_per_step
 
@@ -78,21 +87,24 @@ class Trainer:
         context.applied.copy_((norm + mean_terms.sum()).isfinite())
         lr_factor = context.stage.solver.schedule_factor(number, context.schedule.length)
         self.optimizers.step(lr_factor, norm, context.applied)
-        self.optimizers.zero_grad(keep_tensors=self._cuda_graphs)
+        self.optimizers.zero_grad(keep_tensors=self.graphs is not None)
         for technique in self.techniques.values():
             technique.stepped()
         self.monitor.record(number, list(result.losses), mean_terms, norm)
 
-    def forward(self, batch_number: int, batch: Batch) -> BatchResult:
-        """One batch's losses. Its random draws follow from its number, so no checkpoint needs a generator's state."""
+    def begin_batch(self, batch_number: int) -> None:
+        """A batch's random draws follow from its number, so no checkpoint needs a generator's state."""
         for technique in self.techniques.values():
             technique.fetch(batch_number)
         seed_torch(self.context.seed, batch_number)
+
+    def _both_passes(self, batch: Batch) -> BatchResult:
+        """Add the batch's share of the step's gradient to the parameters' gradients."""
         if self._compiled:  # Otherwise each canvas would be compiled with and without padding, for each domain.
             batch = batch.as_padded()
-        if self._cuda_graphs:
-            torch.compiler.cudagraph_mark_step_begin()
-        return self._forward(batch)
+        losses, counts = self._forward(batch)
+        (torch.stack(list(losses.values())).sum() / self.context.own_batches_per_step).backward()
+        return BatchResult({name: loss.detach() for name, loss in losses.items()}, counts)
 
     def run(self, title: str) -> Generator[None, None, None]:
         """Train to the end of the stage. It yields between steps, where the state can be saved."""
@@ -104,15 +116,15 @@ class Trainer:
         if steps and processes.count() > 1:  # A user's technique may leave parameters out of some batches.
             parallel = DistributedDataParallel(self.objective, broadcast_buffers=False, find_unused_parameters=True)
             self._forward, self._no_sync = parallel, parallel.no_sync
-        own_batches_per_step = context.batches_per_step // processes.count()
         with context.loading(context.own_batches(steps), **self.domains) as loader:
             for number in track(steps, title, self.monitor.note):
-                batches = list(itertools.islice(loader, own_batches_per_step))
+                batches = list(itertools.islice(loader, context.own_batches_per_step))
                 self.step(number, batches)
                 self.next_step = number + 1
                 self.monitor.report_if_due(number, batches[-1])
                 yield
         self._forward, self._no_sync = self.objective, contextlib.nullcontext
+        self.graphs = None  # which frees their memory
         for technique in self.techniques.values():
             technique.finish()
 

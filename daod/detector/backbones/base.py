@@ -75,15 +75,14 @@ class Backbone(nn.Module):
         """The network's input: channels_last, and zero beyond each image."""
         x = erase((images.pixels - self.mean) / self.std, pixel_mask(images))
         height, width = x.shape[2:]
-        # `sym_max` leaves the sizes free in an exported graph.
-        new_height, new_width = (self._rounded_up(torch.sym_max(side, MIN_SIDE)) for side in (height, width))
+        new_height, new_width = (self._rounded_up(max(side, MIN_SIDE)) for side in (height, width))
         if torch.compiler.is_exporting() or (new_height, new_width) != (height, width):
             x = F.pad(x, (0, new_width - width, 0, new_height - height))
         return x.contiguous(memory_format=torch.channels_last)
 
     def forward(self, images: ImageBatch, restyle: Restyle = unchanged) -> tuple[Maps, Padding]:
         x = self.normalise(images)
-        padding = Padding(images.sizes if images.padded else None, torch.sym_max(*x.shape[2:]), self.map_sizes)
+        padding = Padding(images.sizes if images.padded else None, max(x.shape[2], x.shape[3]), self.map_sizes)
         self._padding = padding if images.padded else None
         try:
             return self.extract(x, lambda name, feature_map: restyle(name, feature_map, padding)), padding

@@ -80,7 +80,7 @@ class LevelwiseRpn(Rpn):
         first = 0
         for number, level in enumerate(output.hidden):
             anchors = level.shape[2] * level.shape[3] * self.anchors.per_cell
-            best = logits[:, first : first + anchors].topk(torch.sym_min(count, anchors))
+            best = logits[:, first : first + anchors].topk(min(count, anchors))
             scores.append(best.values)
             indices.append(best.indices + first)
             groups.append(torch.full_like(best.indices, number))

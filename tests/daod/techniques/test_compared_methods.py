@@ -20,7 +20,7 @@ from daod.training.run import Run
 from tests.daod.detector.test_padding import on_a_larger_canvas, with_more_rows
 from tests.daod.training.test_gpu_step import calls_in_a_step, second_batch
 from tests.kernel_checks import needs_triton
-from tests.steps import first_batch, seen_step, targets_of
+from tests.steps import first_batch, losses_of, seen_step, targets_of
 
 METHODS = {
     "da-faster": baselines.DaFaster(),
@@ -268,7 +268,7 @@ def test_a_step_compiles_into_one_graph(run_of):
     run = run_of(EVERY_TECHNIQUE)
     number, batch = second_batch(run, 1, padded=True)
     trainer = run.trainer(run.start(), 1)
-    eager = trainer.forward(number, batch).losses
+    eager = losses_of(trainer, number, batch)
     torch._dynamo.reset()
     trainer.objective.compile(fullgraph=True, dynamic=False, backend="eager")
-    torch.testing.assert_close(trainer.forward(number, batch).losses, eager)
+    torch.testing.assert_close(losses_of(trainer, number, batch), eager)

@@ -17,10 +17,11 @@ from daod.techniques.region_store import RegionStore
 from daod_kernels import PromptTerms
 from daod_kernels.prompt_loss.reference import prompt_terms
 from tests.kernel_checks import assert_near, wide
+from tests.steps import losses_of
 
 
 def prompt_losses(trainer, number):
-    return trainer.forward(number, Batch()).losses
+    return losses_of(trainer, number, Batch())
 
 
 @pytest.mark.parametrize(("shared", "own", "domains"), [(3, 2, ("clear", "foggy")), (4, 0, None), (0, 4, ("a", "b"))])

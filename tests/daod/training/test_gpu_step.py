@@ -29,6 +29,7 @@ from daod.training.run import Run
 from daod.training.trainer import Trainer
 from tests.kernel_checks import needs_triton
 from tests.launches import recorded
+from tests.steps import losses_of
 
 BUDGETS = json.loads(Path(__file__).with_name("operator_budgets.json").read_text())
 """The most operator calls in a step of each stage in float32: all but views, and each Triton launch."""
@@ -133,10 +134,10 @@ def test_the_forward_pass_and_the_losses_compile_into_one_graph(name, stage, sta
     run, index = stage_of(name, stage)
     number, batch = second_batch(run, index, padded=True)
     trainer = run.trainer(run.start(), index)
-    eager = trainer.forward(number, batch).losses
+    eager = losses_of(trainer, number, batch)
     torch._dynamo.reset()
     trainer.objective.compile(fullgraph=True, dynamic=False, backend="eager")
-    torch.testing.assert_close(trainer.forward(number, batch).losses, eager)
+    torch.testing.assert_close(losses_of(trainer, number, batch), eager)
 
 
 def test_a_canvas_is_compiled_once_with_or_without_padding(stage_of, monkeypatch):
@@ -146,5 +147,5 @@ def test_a_canvas_is_compiled_once_with_or_without_padding(stage_of, monkeypatch
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
     trainer = Trainer(run.trainer(run.start(), index).context, compiled=True)
     for same_canvas in (batch, second_batch(run, index, padded=True)[1]):
-        trainer.forward(number, same_canvas)
+        trainer.step(number, [same_canvas])
     assert counter.frame_count == 1

@@ -16,7 +16,7 @@ from daod.training.monitor import MAX_BAD_STEPS
 from daod.training.solver import Solver
 from daod.training.trainer import Trainer
 from tests.kernel_checks import assert_near, needs_triton, wide
-from tests.steps import first_batch, same_tensors, seen_step, take_step
+from tests.steps import first_batch, losses_of, same_tensors, seen_step, take_step
 
 FEW_REGIONS = ("test_proposals=50,3", "train_proposals=50,6", "samples=4")
 ALIGNED = {"pseudo_labels": TrueLabels(), "alignment": Prototypes(start=0)}
@@ -154,7 +154,7 @@ def test_a_step_is_torchs_clipping_and_its_plain_optimiser(max_norm, last_stage)
     optimizer = torch.optim.SGD(twin.detector.parameters(), 0.1, momentum=0.9, weight_decay=1e-4, foreach=False)
     for number in range(2):
         take_step(trainer, number)
-        sum(twin.forward(number, first_batch(twin, number, target=False)).losses.values()).backward()
+        sum(losses_of(twin, number, first_batch(twin, number, target=False)).values()).backward()
         torch.nn.utils.clip_grad_norm_(twin.detector.parameters(), max_norm)
         optimizer.step()
         optimizer.zero_grad()
