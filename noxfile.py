@@ -21,7 +21,7 @@ def reproduce_dapro(session: nox.Session) -> None:
 @nox.session(name="reproduce-rpa")
 def reproduce_rpa(session: nox.Session) -> None:
     """Rerun RPA's tables; without arguments, the demo."""
-    install(session, ".")
+    install(session, ".[tsne]")
     session.run("daod-reproduce", "rpa", *session.posargs)
 
 

@@ -51,10 +51,15 @@ def train(
     options = {name: tuple(value) if isinstance(value, list) else value for name, value in options.items()}
     options["target_labelled"] = _paths(options.get("target_labelled"))
     options["init"] = options.get("init") and Path(options["init"])
-    reading = _take_group(options, ReadOptions)
+    read_options = _take_group(options, ReadOptions)
     machine = _take_group(options, Machine)
     chosen = TrainOptions(
-        source=_paths(source), target=_paths(target), out=Path(out), reading=reading, machine=machine, **options
+        source=_paths(source),
+        target=_paths(target),
+        out=Path(out),
+        read_options=read_options,
+        machine=machine,
+        **options,
     )
     return training.train(chosen, *training.checked_domains(chosen))
 

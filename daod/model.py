@@ -16,6 +16,7 @@ from daod.errors import DaodError
 from daod.inference.batched import Variant, detect
 from daod.inference.evaluation import Evaluation, evaluate
 from daod.inference.inputs import Picture, each_picture, load_inputs
+from daod.runtime import extras
 from daod.runtime.device import Machine
 from daod.runtime.files import model_file
 from daod.runtime.progress import say
@@ -95,10 +96,14 @@ class Model:
         return evaluate(self.detector, dataset, [classes] if isinstance(classes, str) else classes, half=self.half)
 
     def evaluate(
-        self, data: str | PathLike[str] | Dataset, reading: ReadOptions | None = None, *, classes: Sequence[str] = ()
+        self,
+        data: str | PathLike[str] | Dataset,
+        read_options: ReadOptions | None = None,
+        *,
+        classes: Sequence[str] = (),
     ) -> dict[str, Any]:
         """The scores that `daod evaluate --json` prints, in percent, of all classes or of these alone."""
-        dataset = data if isinstance(data, Dataset) else open_dataset(Path(data), "test", reading)
+        dataset = data if isinstance(data, Dataset) else open_dataset(Path(data), "test", read_options)
         return self.test(dataset, classes).scores
 
     def export(
@@ -114,6 +119,7 @@ class Model:
         By default it takes one image of any size. With a `batch`, or a fixed `size` as (width, height), it takes a
         batch of images and pads its outputs. With `half`, its layers are in float16.
         """
+        extras.require("export", "Exporting to ONNX")
         from daod.inference.onnx_export import GraphOptions, export_onnx  # the exporter takes seconds to import
 
         export_onnx(self.detector, Path(path), GraphOptions(batch=batch, size=size, half=half))

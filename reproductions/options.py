@@ -122,7 +122,7 @@ class Options:
             return "demo"
         return "paper" if self.parallel.slurm_partition else self.machine.default_scale()
 
-    def reading(self, papers: ReadOptions | None = None) -> ReadOptions:
+    def read_options(self, papers: ReadOptions | None = None) -> ReadOptions:
         """How to read a stand-in, or the official data sets for which a paper has these options."""
         usual = papers or ReadOptions(rename=self.rename, label_format=self.label_format)
         return dataclasses.replace(usual, fog=self.fog or usual.fog, cityscapes_boxes=self.cityscapes_boxes)

@@ -34,7 +34,7 @@ class Scenario:
     target: str
     test_split: str
     classes: tuple[str, ...]
-    reading: ReadOptions = field(default_factory=ReadOptions)
+    read_options: ReadOptions = field(default_factory=ReadOptions)
     method: Method
     """The paper's full method."""
     released: Method

@@ -40,9 +40,9 @@ class PlainTeacher(nn.Module):
         self.student = PlainPyramidDetector(stock_copy(trainer.detector))
         self.teacher = copy.deepcopy(self.student).requires_grad_(False)
         self.decay = trainer.techniques["ema"].rule.decay
-        self.distilled = trainer.techniques["distillation"].settings if "distillation" in trainer.techniques else None
-        if self.distilled:
-            self.teacher.roi.score_thresh = self.distilled.threshold
+        self.distillation = trainer.context.stage.keyed_techniques().get("distillation")
+        if self.distillation:
+            self.teacher.roi.score_thresh = self.distillation.threshold
 
     def train(self, mode=True):
         super().train(mode)
@@ -81,12 +81,12 @@ class PlainTeacher(nn.Module):
                 labels.append(torch.zeros(len(boxes), dtype=torch.long, device=boxes.device))
         return self.student.roi.subsample(labels)
 
-    def distillation(self, batch):
+    def distillation_losses(self, batch):
         student = self.student
         (taught_objectness, _, _), proposals, logits, deltas, labels = self.teach(batch["plain_target"])
         images = student.batch(batch["target"])
         levels = student.levels(student.maps(images.tensors))
-        temperature = self.distilled.temperature
+        temperature = self.distillation.temperature
         output = student.rpn_outputs(images, levels)
         rpn_losses = quality_losses(output, labels, student.rpn.box_coder, taught_objectness / temperature)
 
@@ -112,4 +112,4 @@ class PlainTeacher(nn.Module):
         images = student.batch(batch["source"])
         levels = student.levels(student.maps(images.tensors))
         losses = student.detection_losses(images, levels, *student.propose(images, levels), batch["truth"])
-        return losses | self.distillation(batch) if self.distilled else losses
+        return losses | self.distillation_losses(batch) if self.distillation else losses

@@ -54,7 +54,7 @@ class TrainOptions:
     seed: int = 0
     weights: str | None = None
     """A file of the backbone's pretrained weights, in place of the download."""
-    reading: ReadOptions = field(default_factory=ReadOptions)
+    read_options: ReadOptions = field(default_factory=ReadOptions)
     machine: Machine = field(default_factory=Machine)
     techniques: Suppress[tuple[Any, ...]] = ()
     """The settings of further techniques, for the last stage."""
@@ -96,9 +96,9 @@ class TrainOptions:
 
         Without any labels, the first is the target's images with the classes of the --init model, and no box.
         """
-        sources = [read_dataset(path, "source", self.reading) for path in self.source]
-        labelled = [read_dataset(path, "source", self.reading) for path in self.target_labelled]
-        targets = [read_dataset(path, "target", self.reading) for path in self.target]
+        sources = [read_dataset(path, "source", self.read_options) for path in self.source]
+        labelled = [read_dataset(path, "source", self.read_options) for path in self.target_labelled]
+        targets = [read_dataset(path, "target", self.read_options) for path in self.target]
         checked(*sources, *labelled, *targets, *others)
         target = combined(targets or labelled or sources)
         if not self.has_labels:

@@ -14,23 +14,23 @@ LENGTHS: dict[str, dict[str, tuple[int, ...]]] = {
     "clip-rn50": {"demo": (120, 30, 150), "small": (480, 120, 400), "paper": (55_000, 25_000, 25_000)},
 }
 
-# What the default method has gained since, with the values that switch it off.
-PYRAMID_DETECTOR = {"detector.rpn.loss": "sampled", "detector.image_size": None}
+# What the methods have gained since, with the values that switch it off.
+EVERY_DETECTOR = {"detector.rpn.loss": "sampled", "detector.image_size": None}
 PYRAMID_STAGE = {
     "images.zooms": [0.75, 0.87, 1.0, 1.15, 1.33],
     "images.class_balance": 0.0,
-    "images.anywhere": 0.0,
+    "images.random_crops": 0.0,
     "augmentation.invert": 0.0,
 }
 PYRAMID_TEACHER = {
-    "stages.teacher.survey.find_scale": False,
-    "stages.teacher.survey.effort": 0.0,
+    "stages.teacher.target_search.find_scale": False,
+    "stages.teacher.target_search.searched_share": 0.0,
 }
 
 
 def _pyramid_settings(stages: Sequence[str]) -> dict[str, Any]:
     by_stage = {f"stages.{name}.{key}": value for name in stages for key, value in PYRAMID_STAGE.items()}
-    return PYRAMID_DETECTOR | by_stage | (PYRAMID_TEACHER if "teacher" in stages else {})
+    return by_stage | (PYRAMID_TEACHER if "teacher" in stages else {})
 
 
 def from_format_1(stored: Mapping[str, Any], options: TrainOptions, run: Run) -> dict[str, Any]:
@@ -51,6 +51,7 @@ def from_format_1(stored: Mapping[str, Any], options: TrainOptions, run: Run) ->
     lengths = method.lengths(*usual) if len(stages) > 1 else [stored["steps"]]
 
     identity: dict[str, Any] = {f"stages.{name}.steps": steps for name, steps in zip(stages, lengths, strict=True)}
+    identity |= EVERY_DETECTOR
     if method.detector().network == "fpn":
         identity |= _pyramid_settings(stages)
     identity |= {key: stored[key] for key in ("classes", "seed", "weights", "source", "target")}

@@ -73,10 +73,11 @@ def _training_images(options: TrainOptions, run: "Run") -> dict[str, list[str]]:
 
 
 def _train_to(path: Path, options: TrainOptions, run: "Run") -> None:
+    from daod.adaptation.comparison import compared_pixels
     from daod.detector.weights import save_model
     from daod.runtime import processes
 
-    detector = run.train(options.method)
+    detector = run.train(options.method, closing_pixels=compared_pixels(run))
     if processes.first():
         save_model(detector, path, training_images=_training_images(options, run))
         say(f"Wrote {path}")
@@ -113,7 +114,7 @@ def train(options: TrainOptions, source: Dataset, target: Dataset) -> "Model":
         if processes.first():
             claim_folder(options, run)
         path = run.folder / MODEL
-        if processes.anywhere(path.exists()):
+        if processes.in_any(path.exists()):
             say(f"{path} is finished already")
         else:
             _announce(options, run, method.scale)

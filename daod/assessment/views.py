@@ -10,6 +10,7 @@ from daod.data import Dataset, read_image
 from daod.inference.batched import Variant, detect
 from daod.inference.found import Found
 from daod.inference.inputs import load_inputs
+from daod.inference.prefetching import prefetched
 from daod.model import Model
 from daod.runtime.progress import track
 
@@ -39,7 +40,7 @@ VIEWS = (View(), View(zoom=0.8, flipped=True), View(zoom=1.2, gamma=0.7))
 
 def _in_view(model: Model, images: Dataset, view: View) -> Iterator[Found]:
     detector = model.detector.with_settings(model.detector.settings.zoomed(view.zoom))
-    changed = (view.of(read_image(sample.path)) for sample in images.samples)
+    changed = prefetched(lambda sample: view.of(read_image(sample.path)), images.samples)
     results = detect(load_inputs(changed, detector.settings), [Variant(detector)], half=model.half)
     for sample, result in zip(images.samples, results, strict=True):
         yield view.undone(result.detections[0], sample.width)

@@ -12,7 +12,7 @@ from daod.data import Dataset, open_dataset
 from daod.data.dataset import spread_over
 from daod.errors import DaodError
 from daod.reporting.drawing import SHOWN_SCORE
-from daod.runtime.device import Machine, keep_freed_memory
+from daod.runtime.device import DetectingMachine, keep_freed_memory
 from daod.runtime.files import ASSESSMENT, COMPARISON, LABEL_NEXT, model_file, owning, write_json
 from daod.runtime.progress import say
 
@@ -38,7 +38,7 @@ class Assess:
     max_images: int | None = None
     """Assess at most this many, evenly spaced. By default all are."""
     json: JsonFlag = False
-    machine: Machine = field(default_factory=Machine)
+    machine: DetectingMachine = field(default_factory=DetectingMachine)
 
     def _check_options(self) -> None:
         check_min_score(self.min_score)

@@ -11,7 +11,7 @@ from tyro.conf import Positional
 from daod.cli.running import JsonFlag, check_min_score, print_scores, table
 from daod.data import ReadOptions, open_dataset
 from daod.errors import DaodError
-from daod.runtime.device import Machine, keep_freed_memory
+from daod.runtime.device import DetectingMachine, keep_freed_memory
 from daod.runtime.files import model_file
 from daod.runtime.progress import say
 from daod.scoring import write_results
@@ -52,8 +52,8 @@ class Evaluate:
     no_tiles: bool = False
     """Shrink a large image as a whole. That is faster, and loses its small objects."""
     json: JsonFlag = False
-    reading: ReadOptions = field(default_factory=ReadOptions)
-    machine: Machine = field(default_factory=Machine)
+    read_options: ReadOptions = field(default_factory=ReadOptions)
+    machine: DetectingMachine = field(default_factory=DetectingMachine)
 
     def _check_options(self) -> None:
         if self.no_page and (self.page or self.min_score is not None):
@@ -69,7 +69,7 @@ class Evaluate:
     def run(self) -> None:
         self._check_options()
         path = model_file(self.model)
-        dataset = open_dataset(self.data, "test", self.reading)
+        dataset = open_dataset(self.data, "test", self.read_options)
         from daod.model import Model
         from daod.runtime import processes
 

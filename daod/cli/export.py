@@ -32,6 +32,5 @@ class Export:
         if self.out.exists():
             raise DaodError(f"{self.out}: exists already")
         model = daod.load(self.model, device="cpu", max_detections=self.max_detections)
-        say("Exporting, which takes up to a minute")
         model.export(self.out, batch=self.batch, size=self.size, half=self.half)
         say(f"Wrote {self.out}")

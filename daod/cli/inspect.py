@@ -23,10 +23,10 @@ class Inspect:
     sheet: Path | None = None
     """Write a contact sheet with the boxes drawn, as .png or .jpg."""
     json: JsonFlag = False
-    reading: ReadOptions = field(default_factory=ReadOptions)
+    read_options: ReadOptions = field(default_factory=ReadOptions)
 
     def run(self) -> None:
-        dataset = read_dataset(self.data, "all", self.reading)
+        dataset = read_dataset(self.data, "all", self.read_options)
         if not dataset.problems:
             check_renames([dataset])
         say(describe(dataset))

@@ -14,7 +14,7 @@ from daod.data.checks import counted, listed
 from daod.errors import DaodError
 from daod.inference.prediction_folder import PredictionFolder, describe_work
 from daod.reporting.drawing import SHOWN_SCORE
-from daod.runtime.device import Machine, keep_freed_memory
+from daod.runtime.device import DetectingMachine, keep_freed_memory
 from daod.runtime.files import DETECTIONS, model_file
 from daod.runtime.progress import say
 
@@ -39,7 +39,7 @@ class Predict:
     """The most for one image. By default it is the model's own limit, which follows from its training data."""
     no_tiles: bool = False
     """Shrink a large image as a whole. That is faster, and loses its small objects."""
-    machine: Machine = field(default_factory=Machine)
+    machine: DetectingMachine = field(default_factory=DetectingMachine)
 
     def _read_images(self) -> Dataset:
         """Its `problems` are the images that cannot be read, which do not stop the others."""

@@ -26,13 +26,13 @@ class Score:
     first_class_id: Literal[0, 1] | None = None
     """Against YOLO labels: the detections' number for the first class. Ultralytics writes 1."""
     json: JsonFlag = False
-    reading: ReadOptions = field(default_factory=ReadOptions)
+    read_options: ReadOptions = field(default_factory=ReadOptions)
 
     def run(self) -> None:
-        truth = read_dataset(self.truth, "truth", self.reading)
+        truth = read_dataset(self.truth, "truth", self.read_options)
         detections = ResultsFile.read(self.detections)
         checked(truth, other_classes=detections.class_names())
-        detections = detections.renamed(self.reading.renamed())
+        detections = detections.renamed(self.read_options.renamed())
         truth = truth.for_testing(self.classes or truth.classes)
         results = detections.results(truth, self.first_class_id)
         if self.classes:  # the others are left out on purpose

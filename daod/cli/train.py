@@ -15,7 +15,7 @@ class Train(TrainOptions):
     """A labelled data set to score the finished model on."""
 
     def run(self) -> None:
-        tests = [read_dataset(self.test, "test", self.reading)] if self.test else []
+        tests = [read_dataset(self.test, "test", self.read_options)] if self.test else []
         source, target = checked_domains(self, *tests)
         for test in tests:
             test.for_testing(source.classes)  # refuses now what could not be scored later

@@ -16,6 +16,7 @@ import numpy as np
 
 from daod.data.images import stretched
 from daod.errors import DaodError
+from daod.runtime import extras
 
 DEMUXERS = {
     "mov": (".mp4", ".m4v", ".mov", ".3gp"),
@@ -69,10 +70,9 @@ def is_video(path: str | PathLike[str]) -> bool:
 
 
 def import_av(path: str | PathLike[str]) -> ModuleType:
-    try:
-        import av
-    except ImportError as error:
-        raise DaodError(f"{path}: is a video, which needs PyAV: pip install 'daod-suite[video]'") from error
+    extras.require("video", f"{path}: is a video, which")
+    import av
+
     return av
 
 

@@ -68,7 +68,7 @@ def _padded(boxes: Sequence[np.ndarray | None], device: torch.device) -> Proposa
 def _detect_batch(inputs: Sequence[Input], variants: Sequence[Variant], *, half: bool) -> list[ImageResult]:
     """The first variant's detector finds and embeds the regions for all of them."""
     first, device = variants[0].detector, variants[0].detector.device
-    pixels = torch.stack([image.pixels.permute(1, 2, 0) for image in inputs]).to(device).permute(0, 3, 1, 2)
+    pixels = torch.stack([image.pixels.permute(1, 2, 0).to(device) for image in inputs]).permute(0, 3, 1, 2)
     images = full_canvas(pixels, _padded([image.proposals for image in inputs], device))
     room = usual_images(math.prod(pixels.shape[2:]), first.settings) if inputs[0].tile else 1
 

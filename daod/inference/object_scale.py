@@ -19,12 +19,14 @@ from daod.detector.settings import DetectorSettings
 from daod.inference.evaluation import detect_at
 from daod.inference.tiles import SAME_SCALE
 from daod.loading.images import input_zoom
+from daod.runtime.progress import say
 from daod.scoring import Results
 
-RUNG = math.sqrt(2)  # between two zooms that are tried
-FARTHEST_RUNG = 4
+ZOOM_STEP = math.sqrt(2)  # between two zooms that are tried
+MOST_ZOOM_STEPS = 4
 MOST_IMAGES, FEWEST_IMAGES = 32, 4
 PIXELS = 24_000_000  # that are searched at the first zoom
+USUAL_PASSES = 6  # all zooms together usually have about this many times the pixels of the first
 MIN_SCORE = 0.5
 AGREEMENT_IOU = 0.6
 SAME_OBJECT_IOU = 0.3
@@ -71,9 +73,14 @@ def _wanted_factor(found: Results, images: Dataset, settings: DetectorSettings, 
     return by_median if by_median >= 1 else min(max(by_small, by_median, by_large), 1)
 
 
+def measured_images(target: Dataset, image_pixels: float) -> int:
+    """How many of the target's images are searched at each zoom."""
+    return min(max(round(PIXELS / image_pixels), FEWEST_IMAGES), MOST_IMAGES, len(target))
+
+
 def _some_images(target: Dataset, settings: DetectorSettings) -> Dataset:
     pixels = math.prod(median_size(target)) * settings.usual_zoom**2
-    return spread_over(target, min(max(round(PIXELS / pixels), FEWEST_IMAGES), MOST_IMAGES))
+    return spread_over(target, measured_images(target, pixels))
 
 
 def _starting_point(detector: FasterRcnn, target: Dataset, *, half: bool) -> DetectorSettings:
@@ -98,18 +105,23 @@ def settings_for_target(detector: FasterRcnn, source: Dataset, target: Dataset, 
     if not known:  # there is no source
         return start
     images = _some_images(target, start)
-    by_rung: dict[int, Results] = {}
+    by_step: dict[int, Results] = {}
     lowest, highest = -1, 1
     factor = 1.0
-    while untried := set(range(max(lowest, -FARTHEST_RUNG), min(highest, FARTHEST_RUNG) + 1)) - set(by_rung):
-        by_rung |= {rung: detect_at(detector, start.zoomed(RUNG**rung), images, half=half) for rung in sorted(untried)}
-        found = _confirmed(list(by_rung.values()))
+    while untried := set(range(max(lowest, -MOST_ZOOM_STEPS), min(highest, MOST_ZOOM_STEPS) + 1)) - set(by_step):
+        for step in sorted(untried):
+            by_step[step] = detect_at(detector, start.zoomed(ZOOM_STEP**step), images, half=half)
+        found = _confirmed(list(by_step.values()))
         if len(found.scores) < FEWEST_OBJECTS:
             lowest, highest = lowest - 1, highest + 1
             continue
         factor = _wanted_factor(found, images, start, known)
-        rung = math.log(factor, RUNG)
-        lowest, highest = min(lowest, round(rung - 1)), max(highest, math.ceil(rung + 1))
+        wanted_step = math.log(factor, ZOOM_STEP)
+        lowest = min(lowest, round(wanted_step - 1))
+        highest = max(highest, math.ceil(wanted_step + 1))
     if UNCHANGED[0] <= factor <= UNCHANGED[1]:
         return start
-    return start.zoomed(min(max(factor, RUNG**-FARTHEST_RUNG), RUNG**FARTHEST_RUNG))
+    limited = min(max(factor, ZOOM_STEP**-MOST_ZOOM_STEPS), ZOOM_STEP**MOST_ZOOM_STEPS)
+    if limited != factor:
+        say(f"Warning: the target needs a zoom of {factor:.2g}, and gets {limited:.2g}. Resize its images first")
+    return start.zoomed(limited)

@@ -179,6 +179,7 @@ def _tidy(model: onnx.ModelProto, class_count: int) -> None:
 
 def export_onnx(detector: FasterRcnn, path: Path, options: GraphOptions) -> None:
     settings = detector.settings
+    say("Exporting, which takes up to a minute")
     stock = _stock_copy(detector)
     if options.half:
         _halve_precision(stock)

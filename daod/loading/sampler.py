@@ -32,7 +32,7 @@ class ImageSettings:
     """The width and height of the window that is cut from the resized image. A source's window holds an object."""
     class_balance: Fraction = 0.0
     """The share of the crops that are drawn by class, and not by image, so that rare classes are seen often."""
-    anywhere: Fraction = 0.0
+    random_crops: Fraction = 0.0
     """The share of the crops that lie anywhere in their image, and not around an object."""
     max_objects: PositiveInt | None = None
     """If given, a crop's objects beyond this number count as background."""
@@ -111,9 +111,9 @@ class CropSampler:
         self.settings = settings
         self.seed = tuple(seed)
         self.guide = guide
-        self.aim(dataset, detector)
+        self.crop_around(dataset, detector)
 
-    def aim(self, boxed: Dataset, detector: DetectorSettings) -> None:
+    def crop_around(self, boxed: Dataset, detector: DetectorSettings) -> None:
         """Resize as `detector` does, and cut windows around the objects of `boxed`, which has the same images."""
         self.boxed = boxed
         self.detector = detector
@@ -138,7 +138,7 @@ class CropSampler:
         epoch, place = divmod(position, len(self.dataset))
         index = int(_order(self.seed, epoch, len(self.dataset))[place])
         sample = self.boxed.samples[index]
-        return index, sample.boxes[(sample.kinds == Kind.OBJECT) & (draw < 1 - self.settings.anywhere)]
+        return index, sample.boxes[(sample.kinds == Kind.OBJECT) & (draw < 1 - self.settings.random_crops)]
 
     def crop(self, position: int) -> Crop:
         index, objects = self._image_and_objects(position)

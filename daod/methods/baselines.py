@@ -6,7 +6,7 @@ from typing import ClassVar
 from daod.detector.settings import DetectorSettings
 from daod.methods.teacher import BUDGETS, Teacher
 from daod.techniques.adversarial import Adversarial, Discriminator
-from daod.techniques.distillation import Distilled
+from daod.techniques.distillation import Distillation
 from daod.techniques.ema import Ema
 from daod.techniques.final_average import FinalAverage
 from daod.techniques.hard_labels import HardLabels, MaskedConsistency
@@ -14,7 +14,7 @@ from daod.techniques.image_and_instance import ImageAndInstance
 from daod.techniques.prototypes import Prototypes
 from daod.techniques.pseudo_labels import PseudoLabels
 from daod.techniques.strong_weak import StrongWeak
-from daod.techniques.target_augmentation import AugmentedTarget
+from daod.techniques.target_augmentation import TargetAugmentation
 from daod.training.stage import Stage, TechniqueSettings
 
 ADVERSARIAL_WEIGHT = 0.1
@@ -61,7 +61,7 @@ class DaFaster(Baseline):
     has_teacher = False
 
     def adaptation(self) -> tuple[TechniqueSettings, ...]:
-        return AugmentedTarget(), ImageAndInstance()
+        return TargetAugmentation(), ImageAndInstance()
 
 
 class Swda(Baseline):
@@ -74,7 +74,7 @@ class Swda(Baseline):
         levels = self.levels()
         local = Discriminator(levels[0], "pixel", weight=0.5)
         whole_image = Discriminator(levels[-1], "image", weight=0.5)
-        return AugmentedTarget(), StrongWeak(discriminators=(local, whole_image), weight=ADVERSARIAL_WEIGHT)
+        return TargetAugmentation(), StrongWeak(discriminators=(local, whole_image), weight=ADVERSARIAL_WEIGHT)
 
 
 class AdaptiveTeacher(Baseline):
@@ -85,7 +85,7 @@ class AdaptiveTeacher(Baseline):
 
     def adaptation(self) -> tuple[TechniqueSettings, ...]:
         discriminator = Discriminator(self.levels()[-1], "convolutional", weight=0.1)
-        return AugmentedTarget(), HardLabels(), Adversarial(discriminators=(discriminator,))
+        return TargetAugmentation(), HardLabels(), Adversarial(discriminators=(discriminator,))
 
 
 class Mic(Baseline):
@@ -98,7 +98,7 @@ class Mic(Baseline):
         alignment = ImageAndInstance(
             instance_weight=1.0, consistency_weight=1.0, image_reversal=0.025, consistency_gradient=0.1
         )
-        return AugmentedTarget(), alignment, MaskedConsistency()
+        return TargetAugmentation(), alignment, MaskedConsistency()
 
 
 class Aldi(Baseline):
@@ -108,7 +108,7 @@ class Aldi(Baseline):
     has_teacher = True
 
     def adaptation(self) -> tuple[TechniqueSettings, ...]:
-        return (Distilled(threshold=0.8, mask_block=32, mask_fraction=0.5),)
+        return (Distillation(threshold=0.8, mask_block=32, mask_fraction=0.5),)
 
 
 class PyramidRpa(Baseline):
@@ -124,7 +124,7 @@ class PyramidRpa(Baseline):
             discriminators.append(Discriminator(levels[-2], "image", weight=0.075))
         discriminators.append(Discriminator(levels[-1], "image", weight=0.5))
         return (
-            AugmentedTarget(),
+            TargetAugmentation(),
             Adversarial(discriminators=tuple(discriminators), weight=ADVERSARIAL_WEIGHT, adam_lr=1e-4),
             PseudoLabels(),
             Prototypes(max_foreground=BUDGETS[self.scale].regions // 2),

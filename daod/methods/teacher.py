@@ -8,12 +8,12 @@ from daod.detector.settings import DetectorSettings, HeadSettings, RpnSettings
 from daod.loading.sampler import ImageSettings
 from daod.methods import method
 from daod.methods.sizes import SMALLEST_ANCHOR, TYPICAL, Resolution, Sizes, most_objects
-from daod.techniques.augmentation import Augmented
-from daod.techniques.distillation import Distilled
+from daod.techniques.augmentation import SourceAugmentation
+from daod.techniques.distillation import Distillation
 from daod.techniques.ema import Ema
 from daod.techniques.histograms import Histograms
 from daod.techniques.supervised import Supervised
-from daod.techniques.survey import Surveyed
+from daod.techniques.target_search import TargetSearch
 from daod.training.solver import Solver
 from daod.training.stage import Stage, TechniqueSettings
 
@@ -23,8 +23,8 @@ NARROW_SPREAD = 4
 WIDE_ZOOMS = (0.55, 0.67, 0.82, 1.0, 1.22)
 EPOCHS = 30  # how often the crops cover the source's pixels
 CLASS_BALANCE = 0.6
-ANYWHERE = 0.1
-STRONG = Augmented(invert=0.3)
+RANDOM_CROPS = 0.1
+STRONG = SourceAugmentation(invert=0.3)
 SHORTER_BURN_IN = 4  # times, for a detector that starts from an earlier one
 IMPORTED_FACTORS = (("backbone.body.conv1.", 0.0), ("backbone.body.layer1.", 0.0), ("backbone.body.", 0.2))
 IMPORTED_LR = 1e-4
@@ -101,7 +101,7 @@ class Teacher(method.Method):
     adapt: bool = True
     """False keeps the augmentation, the averaging and the steps, and never looks at the target."""
     histograms: Histograms | None = TARGET_COLOURS
-    distilled: Distilled = Distilled()  # noqa: RUF009
+    distillation: Distillation = Distillation()  # noqa: RUF009
     source_free: bool = False
     """There is no source. The earlier detector is the first teacher, and the target is all that it learns from."""
     short_side: int | None = None
@@ -187,7 +187,7 @@ class Teacher(method.Method):
         crop = self.sizes.crop(self._zoom(), budget.crop_pixels)
         zooms = WIDE_ZOOMS if self.sizes.spread < NARROW_SPREAD else ZOOMS
         images = ImageSettings(
-            batch_size=budget.batch_size, zooms=zooms, crop=crop, class_balance=CLASS_BALANCE, anywhere=ANYWHERE
+            batch_size=budget.batch_size, zooms=zooms, crop=crop, class_balance=CLASS_BALANCE, random_crops=RANDOM_CROPS
         )
         solver = budget.solver
         if self.start and self.start.is_imported:
@@ -195,7 +195,7 @@ class Teacher(method.Method):
         if self.source_free:
             (steps,) = self.lengths(self._usual_lengths()[1])
             slow = replace(solver, lr=SOURCE_FREE_LR_FACTOR * solver.lr)
-            alone = (Ema(window=SOURCE_FREE_WINDOW), Surveyed(), self.distilled)
+            alone = (Ema(window=SOURCE_FREE_WINDOW), TargetSearch(), self.distillation)
             return (Stage(name="teacher", steps=steps, solver=slow, images=images, techniques=alone),)
 
         burn_in_steps, teacher_steps = self.lengths(*self._usual_lengths())
@@ -203,6 +203,6 @@ class Teacher(method.Method):
         burn_in = Stage(name="burn-in", steps=burn_in_steps, solver=solver, images=images, techniques=supervised)
         second = replace(burn_in, name="source-only", steps=teacher_steps, continues=True)
         if self.adapt:
-            techniques = (self.histograms, *supervised, Surveyed(), self.distilled)
+            techniques = (self.histograms, *supervised, TargetSearch(), self.distillation)
             second = replace(second, name="teacher", techniques=tuple(filter(None, techniques)))
         return burn_in, second

@@ -8,6 +8,8 @@ import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from tyro.conf import Suppress
+
 from daod.errors import DaodError
 from daod.runtime.progress import say
 
@@ -90,6 +92,17 @@ class Machine:
             return torch.cuda.get_device_name(device)
         threads = torch.get_num_threads()
         return f"{threads} CPU thread{'s' * (threads > 1)}, {torch.backends.cpu.get_cpu_capability()}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetectingMachine(Machine):
+    """Where the work runs."""
+
+    # A command that only detects does not offer the options of training.
+    precision: Suppress[Literal["auto", "float32", "bfloat16"]] = "auto"
+    compile: Suppress[bool] = False
+    cuda_graphs: Suppress[bool] = True
+    workers: Suppress[int | None] = None
 
 
 @functools.cache

@@ -56,13 +56,13 @@ def summed(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def anywhere(condition: bool) -> bool:
+def in_any(condition: bool) -> bool:
     """Whether the condition holds in any process. Every process waits here for the others."""
     return bool(summed(torch.tensor(int(condition)))) if count() > 1 else condition
 
 
 def wait() -> None:
-    anywhere(False)
+    in_any(False)
 
 
 def gathered(rows: Tensor) -> Tensor:

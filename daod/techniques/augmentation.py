@@ -10,7 +10,7 @@ from daod.training.stage import Context, Technique, TechniqueSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Augmented(TechniqueSettings):
+class SourceAugmentation(TechniqueSettings):
     """Recolours and blurs the source's images, and erases a rectangle in some."""
 
     key = "augmentation"
@@ -21,13 +21,13 @@ class Augmented(TechniqueSettings):
     """The chance that a grey image becomes its negative."""
 
     def build(self, context: Context) -> Technique:
-        return Augmentation(context, self)
+        return SourceAugmenter(context, self)
 
 
-class Augmentation(Technique):
-    """See `Augmented`."""
+class SourceAugmenter(Technique):
+    """See `SourceAugmentation`."""
 
-    def __init__(self, context: Context, settings: Augmented) -> None:
+    def __init__(self, context: Context, settings: SourceAugmentation) -> None:
         super().__init__(context)
         self.settings = settings
         self.recolour = Recolour()

@@ -23,7 +23,7 @@ from daod.training.stage import Context, Step, Technique, TechniqueSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Distilled(TechniqueSettings):
+class Distillation(TechniqueSettings):
     """Needs a teacher, such as `Ema` gives. It labels the target for the stage's other techniques too."""
 
     key = "distillation"
@@ -41,13 +41,13 @@ class Distilled(TechniqueSettings):
     mask_fraction: Fraction = 0.3
 
     def build(self, context: Context) -> Technique:
-        return Distillation(context, self)
+        return DistillationLoss(context, self)
 
 
-class Distillation(Technique):
-    """See `Distilled`."""
+class DistillationLoss(Technique):
+    """See `Distillation`."""
 
-    def __init__(self, context: Context, settings: Distilled) -> None:
+    def __init__(self, context: Context, settings: Distillation) -> None:
         super().__init__(context)
         self.settings = settings
         self.recolour = Recolour()

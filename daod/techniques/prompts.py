@@ -34,7 +34,6 @@ class Prompts(TechniqueSettings):
     source_depth = Depth.NOTHING
     target_depth = Depth.NOTHING
     reads_target = True
-    cost = 0.2
 
     shared_tokens: NonNegativeInt = 8
     """M of Eq. 3."""
@@ -59,6 +58,11 @@ class Prompts(TechniqueSettings):
     @property
     def is_oracle(self) -> bool:
         return self.oracle != "no"
+
+    @property
+    def cost(self) -> float:
+        """The text encoder takes the same time at any scale, which is much beside the steps of a short one."""
+        return 1.4 if self.stored_crops else 0.4
 
     def build(self, context: Context) -> Technique:
         return PromptTuning(context, self)

@@ -86,7 +86,7 @@ class RegionStore:
         """Store these crops' regions. Those for which there is no room are computed whenever they are needed."""
         size = crop_bytes(self.context.detector.settings, self.capacity)
         missing = [crop for crop in crops if not self._path(crop).exists()]
-        if processes.anywhere(bool(missing)):
+        if processes.in_any(bool(missing)):
             self.context.cache.mkdir(parents=True, exist_ok=True)
             fitting = missing[: int(DISK_SHARE * shutil.disk_usage(self.context.cache).free / size)]
             left_over = len(missing) - len(fitting)

@@ -9,8 +9,8 @@ from daod.training.stage import Context, Technique, TechniqueSettings
 
 
 @dataclass(frozen=True)
-class AugmentedTarget(TechniqueSettings):
-    """Augments the target's images as `Augmented` does the source's. A teacher still sees them as they are.
+class TargetAugmentation(TechniqueSettings):
+    """Augments the target's images as `SourceAugmentation` does the source's. A teacher still sees them as they are.
 
     Without this, a discriminator could tell the domains apart by the source's augmentation alone.
     """
@@ -20,11 +20,11 @@ class AugmentedTarget(TechniqueSettings):
     target_depth = Depth.IMAGES
 
     def build(self, context: Context) -> Technique:
-        return TargetAugmentation(context)
+        return TargetAugmenter(context)
 
 
-class TargetAugmentation(Technique):
-    """See `AugmentedTarget`."""
+class TargetAugmenter(Technique):
+    """See `TargetAugmentation`."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -14,12 +14,12 @@ from torch import Tensor
 from daod.errors import DaodError
 from daod.loading.loader import UnreadableImageError
 from daod.runtime import processes, tensor_files
-from daod.runtime.progress import duration, say
+from daod.runtime.progress import say
+from daod.training.estimate import Estimate
 from daod.training.trainer import Trainer
 
 CHECKPOINT = "checkpoint.safetensors"
 CHECKPOINT_SECONDS = 300
-TIMED_STEPS = range(10, 30)  # from which the run's length is estimated; the first are slower
 
 
 @contextmanager
@@ -117,8 +117,8 @@ class CheckpointWriter:
         self.last_saved = time.monotonic()
 
 
-def train_stage(writer: CheckpointWriter, title: str, work_left: float | None) -> None:
-    """Train to the end of the stage. With `work_left`, in steps of this stage, say how long all that will take."""
+def train_stage(writer: CheckpointWriter, title: str, estimate: Estimate | None) -> None:
+    """Train to the end of the stage."""
     trainer = writer.trainer
     name = trainer.context.stage.name
     with StopRequests() as requests, closing(trainer.run(f"{title}, {name}")) as steps:
@@ -132,13 +132,10 @@ def train_stage(writer: CheckpointWriter, title: str, work_left: float | None) -
             requests.pass_on()
 
         try:
-            for done, _ in enumerate(steps, 1):
-                if done == TIMED_STEPS.start:
-                    timed_from = time.monotonic()
-                if done == TIMED_STEPS.stop and work_left:
-                    seconds_per_step = (time.monotonic() - timed_from) / len(TIMED_STEPS)
-                    say(f"{title}: expect about {duration(work_left * seconds_per_step)} of training")
-                stopping = processes.anywhere(bool(requests.received))
+            for _ in steps:
+                if estimate:
+                    estimate.stepped()
+                stopping = processes.in_any(bool(requests.received))
                 if stopping or writer.is_due():
                     writer.save(finished=False)
                 if stopping:
@@ -148,5 +145,5 @@ def train_stage(writer: CheckpointWriter, title: str, work_left: float | None) -
             raise DaodError(f"{error}. The run is saved, and goes on once that file is back") from error
         writer.save(finished=True)
         trainer.monitor.say_pseudo_labels()
-        if processes.anywhere(bool(requests.received)):
+        if processes.in_any(bool(requests.received)):
             stop()

@@ -18,6 +18,7 @@ from daod.runtime.device import Machine
 from daod.runtime.progress import say
 from daod.training.checkpoints import CHECKPOINT, CheckpointWriter, read_checkpoint, train_stage
 from daod.training.digests import code_version, digest, file_digest, technique_digest
+from daod.training.estimate import Estimate, steps_left
 from daod.training.recipe import Recipe
 from daod.training.stage import Context, seed_torch
 from daod.training.trainer import Trainer
@@ -140,8 +141,11 @@ class Run:
             cuda_graphs=self.machine.cuda_graphs,
         )
 
-    def train(self, title: str, last_stage: int = -1) -> FasterRcnn:
-        """Train what is left up to the end of a stage, and give the detector in evaluation mode."""
+    def train(self, title: str, last_stage: int = -1, *, closing_pixels: float = 0) -> FasterRcnn:
+        """Train what is left up to the end of a stage, and give the detector in evaluation mode.
+
+        `closing_pixels` are those that the caller will detect in afterwards, which count for the announced time.
+        """
         stages = self.recipe.stages[: last_stage % len(self.recipe.stages) + 1]
         paths = self.checkpoints[: len(stages)]
         latest = max((index for index, path in enumerate(paths) if path.exists()), default=None)
@@ -167,14 +171,11 @@ class Run:
                 say(f"{title}: going on from step {trainer.next_step} of stage {stage.name!r}")
             elif stage.continues:
                 trainer.load_training_state(state, stages[index - 1].keyed_techniques(), paths[index - 1])
-            work_left = self._work_left(trainer, index, len(stages)) if index == first else None
-            train_stage(CheckpointWriter(trainer, paths[index], hardware, earlier_seconds), title, work_left)
+            estimate = None
+            if index == first:
+                covered = title if len(stages) == len(self.recipe.stages) else f"{title}, up to {stages[-1].name}"
+                estimate = Estimate(trainer, covered, steps_left(trainer, stages[index + 1 :], closing_pixels))
+            train_stage(CheckpointWriter(trainer, paths[index], hardware, earlier_seconds), title, estimate)
             state = trainer.training_state()
         detector.zero_grad()
         return detector.requires_grad_(False).eval()
-
-    def _work_left(self, trainer: Trainer, index: int, end: int) -> float:
-        """The rest of the run, in steps of the trainer's own stage."""
-        stages = self.recipe.stages
-        later = sum(stage.steps * stage.cost for stage in stages[index + 1 : end])
-        return trainer.context.schedule.steps.stop - trainer.next_step + later / (stages[index].cost or 1)

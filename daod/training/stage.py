@@ -45,8 +45,6 @@ class TechniqueSettings:
     """The same for the target's images."""
     reads_target: ClassVar[bool] = False
     """Whether it reads the target by itself, apart from the step's batches."""
-    cost: ClassVar[float] = 0.0
-    """Roughly the time that it adds to a step, where the detection loss takes 1. It only serves estimates."""
     replayable: ClassVar[bool]
     """Whether the step may be replayed as a CUDA graph, which runs none of its Python again. That is right only if all
     that changes from step to step is in tensors that are updated in place. A user's technique must set it itself."""
@@ -61,6 +59,15 @@ class TechniqueSettings:
     def is_oracle(self) -> bool:
         """Whether it reads the target's labels. Only then is its stage given them."""
         return False
+
+    @property
+    def cost(self) -> float:
+        """Roughly the time that it adds to a step, where the detection loss takes 1. It only serves estimates."""
+        return 0.0
+
+    def detected_pixels(self, stage: Stage, earlier: Context) -> float:
+        """Roughly how many pixels it detects in outside the steps, as seen from an earlier stage."""
+        return 0.0
 
     def build(self, context: Context) -> Technique:
         raise NotImplementedError

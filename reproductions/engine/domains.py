@@ -34,7 +34,7 @@ class Domains:
     translated: Dataset | None = None
     """The source with the target's look."""
 
-    def with_attachments(self, translated: Path | None, proposals: Path | None) -> "Domains":
+    def with_given_files(self, translated: Path | None, proposals: Path | None) -> "Domains":
         changed = self
         if proposals:
             sets = {name: data for name, data in vars(self).items() if isinstance(data, Dataset)}

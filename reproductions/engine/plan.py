@@ -80,9 +80,9 @@ def _placeholder(name: str, count: int, size: tuple[int, int], classes: tuple[st
     return Dataset(Path(name), "planned", [sample] * count, classes)
 
 
-def _official_size(name: str, split: str, reading: ReadOptions) -> int:
+def _official_size(name: str, split: str, read_options: ReadOptions) -> int:
     """Foggy Cityscapes has its size once for each level of fog."""
-    every_level = name == "foggy-cityscapes" and reading.fog == "all"
+    every_level = name == "foggy-cityscapes" and read_options.fog == "all"
     return OFFICIAL[name].sizes[split] * (FOG_LEVELS if every_level else 1)
 
 
@@ -90,10 +90,10 @@ def _planned_domains(sweep: Sweep, scenario: Scenario) -> Domains:
     if sweep.scale == "demo":
         sets = [_placeholder(name, count, demo_data.SIZE, demo_data.CLASSES) for name, count in demo_data.SIZES.items()]
     else:
-        reading = sweep.options.reading(scenario.reading)
+        read_options = sweep.options.read_options(scenario.read_options)
         splits = (scenario.source, "train"), (scenario.target, "train"), (scenario.target, scenario.test_split)
         sets = [
-            _placeholder(f"{name} {split}", _official_size(name, split, reading), TYPICAL_IMAGE, scenario.classes)
+            _placeholder(f"{name} {split}", _official_size(name, split, read_options), TYPICAL_IMAGE, scenario.classes)
             for name, split in splits
         ]
     source, target, test = sets

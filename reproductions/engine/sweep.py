@@ -165,17 +165,17 @@ class Sweep:
         if options.data_root is None:
             paths = options.stand_in or demo_data.generate_pair(self.out / "demo-data")
             difference = "other data than the paper's" if options.stand_in else "generated data"
-            data = domains.stand_in(paths, options.classes, options.reading(), difference)
+            data = domains.stand_in(paths, options.classes, options.read_options(), difference)
             if not options.stand_in:
                 data = replace(data, stand_in_name="generated shapes")
-            self.data = dict.fromkeys(scenarios, data.with_attachments(options.translated, options.proposals))
+            self.data = dict.fromkeys(scenarios, data.with_given_files(options.translated, options.proposals))
             return
         messages = []
         for name, scenario in scenarios.items():
             translated = any(entry.translated and entry.scenario == scenario for entry in self.entries)
             try:
-                data = domains.official(scenario, options.data_root, options.reading(scenario.reading))
-                self.data[name] = data.with_attachments(options.translated if translated else None, options.proposals)
+                data = domains.official(scenario, options.data_root, options.read_options(scenario.read_options))
+                self.data[name] = data.with_given_files(options.translated if translated else None, options.proposals)
             except DaodError as error:
                 messages.append(str(error))
                 if not isinstance(error, domains.MissingDataError):
@@ -224,7 +224,7 @@ class Sweep:
             yield f"{options.steps:,} steps in place of the paper's schedule"
         if options.set:
             yield f"changed settings ({', '.join(options.set)})"
-        if options.data_root and options.reading(scenario.reading).fog != scenario.reading.fog:
+        if options.data_root and options.read_options(scenario.read_options).fog != scenario.read_options.fog:
             yield "another level of fog than the paper's"
 
     def departures(self, entry: Entry) -> Iterator[str]:

@@ -21,7 +21,7 @@ LARGER_SET = Scenario(
     target="bdd100k",
     test_split="val",
     classes=OFFICIAL["bdd100k"].classes,
-    reading=ReadOptions(rename=BDD100K_AS_CITYSCAPES),
+    read_options=ReadOptions(rename=BDD100K_AS_CITYSCAPES),
     method=SHARED_METHOD,
     released=SHARED_METHOD,
 )

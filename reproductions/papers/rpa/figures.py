@@ -20,7 +20,8 @@ from daod.loading.batch import single, to_device
 from daod.loading.examples import load_example
 from daod.loading.sampler import whole_image
 from daod.reporting.pages import as_jpeg
-from daod.runtime import tensor_files
+from daod.runtime import extras, tensor_files
+from daod.runtime.progress import say
 from daod.techniques.grad_cam import grad_cam
 from daod.techniques.prototypes import by_overlap
 from daod.training.run import Run
@@ -111,9 +112,10 @@ def _embedding(detector: FasterRcnn, source: Dataset, test: Dataset) -> bytes:
 def _drawn(run: Run, test: Dataset, shown: Sequence[int]) -> dict[str, bytes]:
     """One model's pictures by name. They are kept beside it, since each takes a pass through it."""
     path = run.stage_folders[-1] / f"pictures-{test.fingerprint}.safetensors"
-    if not path.exists():
+    has_tsne = extras.is_installed("tsne")
+    if not path.exists() or (has_tsne and "embedding" not in tensor_files.mapped_tensors(path)):
         detector = load_model(run.checkpoints[-1], run.machine)
-        files = {"embedding": _embedding(detector, run.source, test)}
+        files = {"embedding": _embedding(detector, run.source, test)} if has_tsne else {}
         if (prototypes := tensor_files.load(run.checkpoints[-1], "checkpoint")[0].get(PROTOTYPES)) is not None:
             for index in shown:
                 outputs, truth = _run_on(detector, test, index)
@@ -130,8 +132,12 @@ def _drawn(run: Run, test: Dataset, shown: Sequence[int]) -> dict[str, bytes]:
 @torch.no_grad()
 def pictures(runs: Mapping[str, Run], test: Dataset, shown: Sequence[int]) -> list[tuple[str, list[Strip]]]:
     drawn = {name: _drawn(run, test, shown) for name, run in runs.items()}
-    found = [("t-SNE of the RPN's features", [[(name, files["embedding"]) for name, files in drawn.items()]])]
-    for name, files in [(name, files) for name, files in drawn.items() if len(files) > 1][-1:]:
+    found: list[tuple[str, list[Strip]]] = []
+    if embeddings := [(name, files["embedding"]) for name, files in drawn.items() if "embedding" in files]:
+        found.append(("t-SNE of the RPN's features", [embeddings]))
+    else:
+        say(f"The report has no t-SNE. For that, run {extras.install_command('tsne')} and then this command again")
+    for name, files in [(name, files) for name, files in drawn.items() if files.keys() - {"embedding"}][-1:]:
         kinds = {"cam": "Grad-CAM in each true box", "attention": "Likeness to the foreground prototype"}
         strips = [[(caption, files[f"{kind}{index}"]) for index in shown] for kind, caption in kinds.items()]
         found.append((f"Grad-CAM and foreground attention: {name}", strips))

@@ -19,7 +19,7 @@ WEATHER = Scenario(
     target="foggy-cityscapes",
     test_split="val",
     classes=("bus", "bicycle", "car", "motorcycle", "person", "rider", "train", "truck"),
-    reading=ReadOptions(fog="0.02"),
+    read_options=ReadOptions(fog="0.02"),
     method=Rpa(),
     released=replace(RELEASED, alignment=Prototypes(margin=0.1, grad_cam="off")),
 )
@@ -38,7 +38,7 @@ CAMERA = Scenario(
     target="kitti",
     test_split="train",
     classes=OFFICIAL["kitti"].classes,
-    reading=ReadOptions(rename=KITTI_AS_CITYSCAPES),
+    read_options=ReadOptions(rename=KITTI_AS_CITYSCAPES),
     method=Rpa(histograms=False, patch_discriminators=True),
     released=replace(
         RELEASED,

@@ -15,7 +15,7 @@ class Options:
     source: tuple[Path, ...] = ()
     domains: tuple[str, str] | None = None
     min_score: float = 0
-    reading: ReadOptions = field(default_factory=ReadOptions)
+    read_options: ReadOptions = field(default_factory=ReadOptions)
 
 
 def test_a_repeated_option_with_several_values_gets_them_all():

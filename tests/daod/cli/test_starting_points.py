@@ -75,7 +75,7 @@ def test_a_start_that_cannot_work_is_refused(changes, cause, earlier, shapes, tm
 
 
 def test_a_few_labelled_target_images_make_up_a_third_of_the_labelled_ones(shapes, tmp_path):
-    options = TrainOptions(source=(shapes["source"],), target_labelled=(shapes["test"],), reading=ReadOptions())
+    options = TrainOptions(source=(shapes["source"],), target_labelled=(shapes["test"],), read_options=ReadOptions())
     many = replace(
         options, source=(shapes["source"], *(shutil.copytree(shapes["target"], tmp_path / name) for name in "abcd"))
     )

@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from daod.detector.structures import ImageBatch, Targets, full_canvas
 from daod.techniques import prototypes
 from daod.techniques.adversarial import Discriminator
-from daod.techniques.distillation import Distilled
+from daod.techniques.distillation import Distillation
 from daod.techniques.prototypes import Prototypes
 from daod.techniques.true_labels import TrueLabels
 from tests.steps import first_batch, seen_step
 
 ALIGNED = {"pseudo_labels": TrueLabels(), "overrides": ("anchor_sizes=40,50",)}
 STAGES = {
-    "teacher": ("teacher", {"distilled": Distilled(threshold=0.2)}),
+    "teacher": ("teacher", {"distillation": Distillation(threshold=0.2)}),
     "rpa": ("rpa", ALIGNED | {"alignment": Prototypes(start=0)}),
     "rpa, fused": ("rpa", ALIGNED | {"alignment": Prototypes(start=0, fused=True), "patch_discriminators": True}),
     "dapro": ("dapro", {"prompts": None}),

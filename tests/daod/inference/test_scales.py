@@ -116,10 +116,10 @@ def test_the_teachers_stage_crops_the_target_around_its_objects_and_the_model_ke
     source = squares.dataset(tmp_path / "source", FRAME, squares.grid(FRAME, 20, 60))
     in_a_corner = squares.grid((45, 45), 10, 20)
     target = squares.dataset(tmp_path / "target", FRAME, in_a_corner)
-    overrides = ("anywhere=0", "zooms=1", "survey.effort=100")
+    overrides = ("random_crops=0", "zooms=1", "target_search.searched_share=100")
     run = replace(make_run("teacher", source=source, overrides=overrides), target=target)
     trainer = run.trainer(run.start(), 1)
-    trainer.techniques["survey"].start()
+    trainer.techniques["target_search"].start()
     crops = [trainer.context.target.crop(position) for position in range(20)]
     assert all(crop.size[1] == pytest.approx(360, abs=9) and max(crop.window[:2]) < 60 for crop in crops)
     assert trainer.context.batches(source=False, target=True).load(0).target_truth is None

@@ -11,7 +11,7 @@ from daod.data import Dataset, Sample
 from daod.methods import Sizes, Teacher
 from daod.methods.sizes import TYPICAL, Resolution
 from daod.methods.teacher import TARGET_COLOURS
-from daod.techniques.distillation import Distilled
+from daod.techniques.distillation import Distillation
 from daod.techniques.ema import MovingAverage
 from tests.steps import first_batch, seen_step, take_step
 
@@ -59,7 +59,7 @@ def test_the_teacher_sees_the_target_as_it_is_and_the_student_does_not(last_stag
     step, _ = seen_step(trainer, batch)
     assert torch.equal(step.teacher.images.pixels, batch.target.pixels)
     assert (step.target.images.pixels == 128).all(1).float().mean() == pytest.approx(
-        Distilled().mask_fraction, abs=0.15
+        Distillation().mask_fraction, abs=0.15
     )
     assert not trainer.techniques["ema"].teacher().training
     assert not step.teacher.rpn.objectness.requires_grad
@@ -67,7 +67,7 @@ def test_the_teacher_sees_the_target_as_it_is_and_the_student_does_not(last_stag
 
 def test_the_distilled_terms_worked_example(last_stage):
     """With their last layers' weights at zero, both detectors give their biases everywhere."""
-    trainer = last_stage("teacher", distilled=Distilled(threshold=0.5, weight=2), overrides=("rpn.loss=sampled",))
+    trainer = last_stage("teacher", distillation=Distillation(threshold=0.5, weight=2), overrides=("rpn.loss=sampled",))
     teacher, student, classes = (
         trainer.techniques["ema"].teacher(),
         trainer.detector,
@@ -96,7 +96,7 @@ def test_the_distilled_terms_worked_example(last_stage):
 
 
 def test_a_target_without_pseudo_labels_still_trains(last_stage):
-    trainer = last_stage("teacher", distilled=Distilled(threshold=1))
+    trainer = last_stage("teacher", distillation=Distillation(threshold=1))
     before = copy.deepcopy(trainer.detector.rpn.conv.weight)
     assert seen_step(trainer, first_batch(trainer))[1]["distilled_rpn_box"] == 0
     take_step(trainer, 4)

@@ -9,7 +9,7 @@ import torch
 from daod.data import open_dataset
 from daod.methods import DaPro, Rpa, Teacher, baselines
 from daod.runtime.device import Machine
-from daod.techniques.distillation import Distilled
+from daod.techniques.distillation import Distillation
 from daod.techniques.prototypes import Prototypes
 from daod.training.run import Run
 from daod.training.stage import Technique, TechniqueSettings
@@ -18,7 +18,7 @@ needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA gra
 STEPS = 24
 # Each method, and the network that it trains.
 METHODS = {
-    "teacher": (Teacher(distilled=Distilled(threshold=0.1)), "teacher"),
+    "teacher": (Teacher(distillation=Distillation(threshold=0.1)), "teacher"),
     "mic": (baselines.Mic(), "teacher"),
     "adaptive teacher": (baselines.AdaptiveTeacher(), "teacher"),
     "rpa": (Rpa(), "rpa"),
@@ -117,7 +117,7 @@ def test_a_step_that_waits_for_the_gpu_goes_on_without_a_graph_and_says_so(losse
 
 
 def test_a_users_subclass_is_replayable_only_if_it_says_so():
-    class Changed(Distilled):
+    class Changed(Distillation):
         pass
 
-    assert (Distilled.replayable, Changed.replayable, Waiting.replayable) == (True, False, True)
+    assert (Distillation.replayable, Changed.replayable, Waiting.replayable) == (True, False, True)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, safe_open, save_file
 
 from daod.data import open_dataset
 from daod.errors import DaodError
-from daod.techniques.distillation import Distilled
+from daod.techniques.distillation import Distillation
 from daod.techniques.prototypes import Prototypes
 from daod.techniques.pseudo_labels import PseudoLabels
 from daod.techniques.true_labels import TrueLabels
@@ -30,7 +30,7 @@ ALIGNED = {"pseudo_labels": TrueLabels(), "alignment": Prototypes(start=0)}
         ("rpa", 1, ALIGNED | {"alignment": Prototypes(start=0, fused=True)}),
         ("dapro", 1, {}),
         ("dapro", 2, {}),
-        ("teacher", 1, {"distilled": Distilled(threshold=0)}),
+        ("teacher", 1, {"distillation": Distillation(threshold=0)}),
     ],
     ids=["rpa", "rpa fused", "dapro adversarial", "dapro prompts", "teacher"],
 )

@@ -1,4 +1,4 @@
-"""One look over the whole target before self-training: how large its objects are, and where they are."""
+"""Searches the target once before self-training, for how large its objects are and where they are."""
 
 import math
 from dataclasses import dataclass, replace
@@ -13,41 +13,56 @@ from daod.data.dataset import median_size, spread_over, spread_places
 from daod.detector.outputs import Depth
 from daod.detector.settings import DetectorSettings
 from daod.inference.evaluation import detect_at
-from daod.inference.object_scale import MIN_SCORE, settings_for_target
+from daod.inference.object_scale import MIN_SCORE, USUAL_PASSES, measured_images, settings_for_target
+from daod.loading.images import input_size
+from daod.runtime import processes
 from daod.runtime.progress import say
-from daod.training.stage import Context, Technique, TechniqueSettings
+from daod.training.stage import Context, Stage, Technique, TechniqueSettings
 
 MOST_IMAGES = 5000
 MOST_OBJECTS = 64  # of an image; they are a random draw from its detections
 
 
 @dataclass(frozen=True, kw_only=True)
-class Surveyed(TechniqueSettings):
+class TargetSearch(TechniqueSettings):
     """Has the teacher search the target once. Its detections place the target's crops, and are no labels."""
 
-    key = "survey"
+    key = "target_search"
     source_depth = Depth.NOTHING
     target_depth = Depth.NOTHING
     reads_target = True
 
     find_scale: bool = True
     """Resize the target so that its objects are as large as the source's. The final model resizes alike."""
-    effort: NonNegativeFloat = 0.75
+    searched_share: NonNegativeFloat = 0.75
     """The pixels that are searched for objects, as a share of the target's pixels that the stage trains on."""
 
+    def affordable_images(self, stage: Stage, batches_per_step: int, image_pixels: float) -> int:
+        """How many target images of this size are searched for objects, if there are that many."""
+        images = stage.images
+        trained_pixels = stage.steps * batches_per_step * images.batch_size * math.prod(images.crop or (0,))
+        return min(math.ceil(self.searched_share * trained_pixels / image_pixels), MOST_IMAGES)
+
+    def detected_pixels(self, stage: Stage, earlier: Context) -> float:
+        target, settings = earlier.target.dataset, earlier.detector.settings
+        image_pixels = math.prod(input_size(*median_size(target), settings))
+        images = min(self.affordable_images(stage, earlier.batches_per_step, image_pixels), len(target))
+        for_scale = USUAL_PASSES * measured_images(target, image_pixels) if self.find_scale else 0
+        return (images + for_scale) * image_pixels / processes.count()
+
     def build(self, context: Context) -> Technique:
-        return Survey(context, self) if self.find_scale or self.effort else Technique(context)
+        return TargetSearcher(context, self) if self.find_scale or self.searched_share else Technique(context)
 
 
-class Survey(Technique):
-    """See `Surveyed`. What it found is in its buffers, so a resumed stage does not search again."""
+class TargetSearcher(Technique):
+    """See `TargetSearch`. What it found is in its buffers, so a resumed stage does not search again."""
 
     sides: Tensor
     """The target's `short_side` and `long_side`, which are 0 until the search is done."""
     objects: Tensor
     """`[images, MOST_OBJECTS, 6]`: each object's image, box and class. The class of an unused row is -1."""
 
-    def __init__(self, context: Context, settings: Surveyed) -> None:
+    def __init__(self, context: Context, settings: TargetSearch) -> None:
         super().__init__(context)
         self.settings = settings
         self.target = context.target.dataset.unlabelled()
@@ -59,14 +74,6 @@ class Survey(Technique):
         own = self.context.detector.settings
         return replace(own, short_side=short_side, long_side=long_side, image_size=median_size(self.target))
 
-    def _affordable_images(self, settings: DetectorSettings) -> int:
-        context = self.context
-        images = context.stage.images
-        image_pixels = math.prod(median_size(self.target)) * settings.usual_zoom**2
-        crops = len(context.schedule.steps) * context.batches_per_step * images.batch_size
-        share = math.prod(images.crop) / image_pixels if images.crop else 0
-        return min(math.ceil(self.settings.effort * crops * share), len(self.objects))
-
     def _search(self) -> None:
         context = self.context
         teacher = context.teacher() or context.detector
@@ -77,7 +84,9 @@ class Survey(Technique):
             say(f"The target's objects fit the detector when its short side has {settings.short_side} pixels")
         self.sides.copy_(torch.tensor([settings.short_side, settings.long_side]))
 
-        count = self._affordable_images(self._target_settings())
+        image_pixels = math.prod(input_size(*median_size(self.target), self._target_settings()))
+        affordable = self.settings.affordable_images(context.stage, context.batches_per_step, image_pixels)
+        count = min(affordable, len(self.target))
         found = detect_at(teacher, self._target_settings(), spread_over(self.target, count), half=half)
         found = found.select(found.scores >= MIN_SCORE)
         random = np.random.default_rng(context.seed)
@@ -98,7 +107,7 @@ class Survey(Technique):
     def start(self) -> None:
         if not self.sides.any():
             self._search()
-        self.context.target.aim(self._with_objects(), self._target_settings())
+        self.context.target.crop_around(self._with_objects(), self._target_settings())
 
     def finish(self) -> None:
         if self.sides.any():
