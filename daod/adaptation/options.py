@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
-from tyro.conf import Suppress
+from tyro.conf import Suppress, arg
 
 from daod.data import Dataset, ReadOptions, checked, combined, read_dataset
 from daod.data.dataset import name_key
@@ -54,7 +54,7 @@ class TrainOptions:
     seed: int = 0
     weights: str | None = None
     """A file of the backbone's pretrained weights, in place of the download."""
-    read_options: ReadOptions = field(default_factory=ReadOptions)
+    read_options: Annotated[ReadOptions, arg(name="reader")] = field(default_factory=ReadOptions)
     machine: Machine = field(default_factory=Machine)
     techniques: Suppress[tuple[Any, ...]] = ()
     """The settings of further techniques, for the last stage."""

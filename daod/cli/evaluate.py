@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from tyro.conf import Positional
+from tyro.conf import Positional, arg
 
 from daod.cli.running import JsonFlag, check_min_score, print_scores, table
 from daod.data import ReadOptions, open_dataset
@@ -52,7 +52,7 @@ class Evaluate:
     no_tiles: bool = False
     """Shrink a large image as a whole. That is faster, and loses its small objects."""
     json: JsonFlag = False
-    read_options: ReadOptions = field(default_factory=ReadOptions)
+    read_options: Annotated[ReadOptions, arg(name="reader")] = field(default_factory=ReadOptions)
     machine: DetectingMachine = field(default_factory=DetectingMachine)
 
     def _check_options(self) -> None:

@@ -3,8 +3,9 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
 
-from tyro.conf import Positional
+from tyro.conf import Positional, arg
 
 from daod.cli.running import JsonFlag, table
 from daod.data import ReadOptions, read_dataset
@@ -23,7 +24,7 @@ class Inspect:
     sheet: Path | None = None
     """Write a contact sheet with the boxes drawn, as .png or .jpg."""
     json: JsonFlag = False
-    read_options: ReadOptions = field(default_factory=ReadOptions)
+    read_options: Annotated[ReadOptions, arg(name="reader")] = field(default_factory=ReadOptions)
 
     def run(self) -> None:
         dataset = read_dataset(self.data, "all", self.read_options)

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
-from tyro.conf import Positional
+from tyro.conf import Positional, arg
 
 from daod.cli.running import JsonFlag, print_scores
 from daod.data import ReadOptions, checked, read_dataset
@@ -26,7 +26,7 @@ class Score:
     first_class_id: Literal[0, 1] | None = None
     """Against YOLO labels: the detections' number for the first class. Ultralytics writes 1."""
     json: JsonFlag = False
-    read_options: ReadOptions = field(default_factory=ReadOptions)
+    read_options: Annotated[ReadOptions, arg(name="reader")] = field(default_factory=ReadOptions)
 
     def run(self) -> None:
         truth = read_dataset(self.truth, "truth", self.read_options)

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -248,6 +249,18 @@ def test_names_stay_text_in_every_format(reproduce, stand_in, shapes, tmp_path):
     assert latex(parts).isascii()
     _, row = csv.reader(text.comma_separated([results["cells"][0] | {"row": '=1,"2"', "measured": -1}]).splitlines())
     assert row[2:6] == ['\'=1,"2"', "bus", "35.3", "-1"]
+
+
+def test_the_tsne_is_drawn_once_its_extra_is_installed(reproduce, stand_in, tmp_path, monkeypatch):
+    arguments, report = ("rpa", *stand_in, "--rows", "Ours (Final)"), tmp_path / "out/report.html"
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "sklearn", None)
+        status, printed, _ = reproduce(*arguments)
+    assert status == 0
+    assert "pip install 'daod-suite[tsne]'" in printed
+    assert "t-SNE" not in report.read_text(encoding="utf-8")
+    reproduce(*arguments)
+    assert "t-SNE" in report.read_text(encoding="utf-8")
 
 
 def test_without_data_it_runs_a_demo_and_says_so(reproduce):

@@ -36,3 +36,10 @@ def test_any_other_repeated_option_is_refused_by_name(args, option, command):
 
 def test_the_program_refuses_a_repeated_option(command):
     assert "--fog is given more than once" in command(main, "inspect", "data", "--fog", "all", "--fog", "0.02")[2]
+
+
+@pytest.mark.parametrize("option", [["--compile"], ["--workers", "2"], ["--precision", "float32"]])
+def test_a_command_that_only_detects_refuses_the_options_of_training(option, command):
+    status, _, said = command(main, "predict", "run", "images", "--out", "out", *option)
+    assert status == 2
+    assert option[0] in said

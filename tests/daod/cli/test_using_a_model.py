@@ -1,4 +1,5 @@
 import json
+import sys
 import threading
 from dataclasses import replace
 
@@ -261,3 +262,10 @@ def test_large_files_are_decoded_by_one_thread_so_that_they_take_the_memory_of_o
     monkeypatch.setattr(inputs, "read_image", lambda path: threads.add(threading.get_ident()) or real(path))
     assert len(daod.load(model_file()).predict(sorted((shapes["source"] / "images").iterdir()))) == 8
     assert len(threads) == 1
+
+
+def test_exporting_without_its_extra_names_the_install_command(model_file, command, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    status, _, said = command(main, "export", model_file(), "--out", tmp_path / "model.onnx")
+    assert status == 1
+    assert "pip install 'daod-suite[export]'" in said

@@ -68,7 +68,7 @@ def losses_by_stage(weights, shapes, tmp_path):
             target=open_dataset(shapes["target"]),
             seed=0,
             folder=tmp_path / str(cuda_graphs),
-            machine=Machine(precision="float32", cuda_graphs=cuda_graphs, workers=1),
+            machine=Machine(precision="float32", no_cuda_graphs=not cuda_graphs, workers=1),
             weights=weights[network],
             batches_per_step=batches,
         )

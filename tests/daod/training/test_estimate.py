@@ -1,0 +1,39 @@
+"""The time that a run announces, on a clock that the test turns."""
+
+import re
+
+import pytest
+
+from daod.training import estimate
+from daod.training.trainer import Trainer
+
+
+@pytest.fixture
+def announced(make_run, monkeypatch, capsys):
+    """The seconds that a run announces, if a step takes as many as its stage costs."""
+    clock = [0.0]
+
+    def step(trainer, number, batches):
+        clock[0] += trainer.context.stage.cost
+
+    monkeypatch.setattr(estimate.time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(Trainer, "step", step)
+
+    def train(folder, closing_pixels=0, **changes):
+        make_run("teacher", folder, steps=80, **changes).train("run", closing_pixels=closing_pixels)
+        ((minutes, seconds),) = re.findall(r"expect about 0:(\d+):(\d+)", capsys.readouterr().err)
+        return 60 * int(minutes) + int(seconds)
+
+    return train
+
+
+def test_a_later_stage_counts_by_its_cost(announced):
+    without_search = ("find_scale=false", "searched_share=0")
+    assert announced("plain", overrides=without_search) == 40 + 40 * 2.4
+    assert announced("searching") > 40 + 40 * 2.4
+
+
+def test_what_is_detected_after_training_counts_too(announced):
+    overrides = ("crop=100,50", "batch_size=2")
+    detected = 100 * 2 * 100 * 50  # the pixels of 100 steps
+    assert announced("run", detected, adapt=False, overrides=overrides) == 80 + 100 * estimate.DETECTION_COST
