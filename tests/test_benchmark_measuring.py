@@ -28,7 +28,7 @@ def test_the_cards_time_counts_overlaps_once_and_only_the_functions_own_waits():
     assert measuring.total_card_use(events) == (500e-9, 3, 1)
 
 
-def test_card_use_of_a_real_profile():
+def test_a_real_profile_counts_launches_and_waits_on_a_gpu_and_none_on_a_cpu():
     ones = torch.ones(8, device=measuring.DEVICE)
     use = measuring.card_use(lambda: ones.sum().item())
     assert (use.launches, use.waits) == ((2, 1) if ones.is_cuda else (0, 0))

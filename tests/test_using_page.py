@@ -13,7 +13,7 @@ from tests.videos import write_video
 PAGE = "docs/using.md"
 
 
-def test_the_using_page(run_commands, capsys):  # noqa: F811
+def test_the_using_pages_commands_and_examples_give_what_it_describes(run_commands, capsys):  # noqa: F811
     daod.train("labelled", out="run", method="rpa-source-only", rename="circle=car")  # the quickest to export
     truth = Path("labelled-target/annotations.json")
     truth.write_text(truth.read_text().replace("circle", "car"))

@@ -52,7 +52,7 @@ def watched(name, case):
 
 
 @each_operator
-def test_launches_and_the_largest_tensor_on_the_triton_path(name):
+def test_the_triton_path_keeps_to_its_budgets_of_launches_and_tensor_size(name):
     launches, watch = watched(name, Case())
     budget = BUDGETS["operators"][name]
     assert 0 < len(launches) + len(watch.computing) <= budget["launches"], watch.computing
@@ -60,7 +60,7 @@ def test_launches_and_the_largest_tensor_on_the_triton_path(name):
 
 
 @each_operator
-def test_the_largest_tensor_on_the_pytorch_path(name):
+def test_the_pytorch_path_keeps_to_its_budget_of_tensor_size(name):
     call = both_passes(name, Case(frozen=name == "prompt_loss"), "cpu", "torch")
     with Watch() as watch:
         call()

@@ -37,7 +37,7 @@ def result_and_gradients(function, args, kwargs):
 
 @each_operator
 @both_backends
-def test_opcheck(name, backend, monkeypatch):
+def test_every_operator_passes_torchs_opcheck(name, backend, monkeypatch):
     calls = []
     monkeypatch.setattr(dispatch.Operator, "__call__", lambda self, *args, backend: calls.append(args) or (None, None))
     function, args, kwargs = example(name, layout="channels_last", rows=3)
@@ -98,7 +98,7 @@ def test_autocast_and_a_second_call_change_no_bit(name, backend):
 
 
 @pytest.mark.parametrize("name", [name for name in OPERATORS if name != "nms"])
-def test_float64_on_the_pytorch_path(name):
+def test_float64_inputs_give_the_plain_forms_answer_to_full_precision(name):
     function, args, kwargs = example(name)
     if "roi" in name:
         args[1][:, 1:] = torch.rand(5, 4) * 2 + torch.tensor([0, 0, 3, 3])
@@ -131,7 +131,7 @@ def test_a_second_derivative_is_refused():
 
 @each_operator
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
-def test_no_host_synchronisation(name):
+def test_neither_pass_waits_for_the_gpu(name):
     function, args, kwargs = example(name)
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -45,7 +45,7 @@ def test_survivors_equal_torchvisions(backend, seed, count, limit, threshold, cl
 
 
 @pytest.mark.parametrize("limit", [700, 3000])
-def test_many_blocks_on_the_pytorch_path(limit):
+def test_the_pytorch_path_matches_torchvision_over_many_blocks(limit):
     boxes, scores = crowded_boxes(1, 3000), distinct_scores(1, 3000)
     wanted = reference.nms(boxes, scores, 0.7, limit)
     assert (wanted >= 0).sum() > torch_path.KEPT_AT_ONCE
@@ -97,7 +97,7 @@ def test_boxes_without_area_or_not_finite_overlap_nothing(backend):
 
 
 @both_backends
-def test_any_strides_and_inputs_that_need_a_gradient(backend):
+def test_strided_inputs_that_need_a_gradient_give_the_same_survivors(backend):
     boxes, scores = crowded_boxes(3, 30), distinct_scores(3, 30)
     labels = (torch.arange(30, device=DEVICE) % 2).expand(3, -1)
     strided = boxes.permute(2, 1, 0).contiguous().permute(2, 1, 0), scores.T.contiguous().T
@@ -107,7 +107,7 @@ def test_any_strides_and_inputs_that_need_a_gradient(backend):
 
 @both_backends
 @pytest.mark.parametrize(("batch", "count", "limit"), [(0, 5, 3), (2, 0, 3), (2, 5, 0)])
-def test_nothing_to_keep(backend, batch, count, limit):
+def test_with_nothing_to_keep_the_result_is_all_padding(backend, batch, count, limit):
     found = nms(crowded_boxes(batch, count), distinct_scores(batch, count), 0.5, limit, backend=backend)
     assert found.shape == (batch, limit)
     assert (found == -1).all()

@@ -40,12 +40,12 @@ def test_eq_1_matches_float64(backend, seed, sizes, types, layout, needs):
 
 @both_backends
 @pytest.mark.parametrize(("classes", "depth"), [(300, 16), (2, 1100)])
-def test_many_classes_and_long_rows(backend, classes, depth):
+def test_many_classes_and_long_rows_match_float64(backend, classes, depth):
     assert_matches(prompt_logits, reference.prompt_logits, normal(3, depth), normal(1, classes, depth), backend=backend)
 
 
 @both_backends
-def test_zero_and_huge_rows_in_float16(backend):
+def test_zero_and_huge_rows_in_float16_give_the_right_logits_and_finite_gradients(backend):
     features, text = (
         normal(4, 1024, dtype=torch.float16, grad=False),
         normal(1, 9, 1024, dtype=torch.float16, grad=False),
@@ -83,7 +83,7 @@ def test_logits_of_half_precision_inputs_are_not_rounded(backend, dtype, text_dt
 
 @both_backends
 @pytest.mark.parametrize("length", [1e-7, 1e7])
-def test_float32_prompts_beyond_the_range_of_float16_features(backend, length):
+def test_float32_prompts_beyond_the_range_of_float16_features_match_float64(backend, length):
     features, text = normal(4, 32, dtype=torch.float16), normal(1, 3, 32, grad=False) * length
     assert_matches(prompt_logits, reference.prompt_logits, features, text.requires_grad_(), backend=backend)
 

@@ -38,7 +38,7 @@ def test_eq_13_matches_float64(backend, seed, sizes, dtype, layout, frozen, gamm
 
 @both_backends
 @pytest.mark.parametrize(("rows", "classes"), [(40, 9), (4, 300), (1100, 2)])
-def test_each_term_of_eq_7_16_and_17_at_the_papers_temperature(backend, rows, classes):
+def test_each_term_of_eq_7_16_and_17_matches_float64_at_the_papers_temperature(backend, rows, classes):
     arguments = inputs(rows, classes, 32)
     wanted = torch.stack([term() for term in reference.prompt_terms(*map(wide, arguments))])
     loss, terms = prompt_loss(*arguments, backend=backend)
@@ -48,7 +48,7 @@ def test_each_term_of_eq_7_16_and_17_at_the_papers_temperature(backend, rows, cl
 
 
 @both_backends
-def test_worked_example(backend):
+def test_the_eight_terms_match_a_worked_example(backend):
     """At temperature 1 / ln 3 a matching prompt has odds 3, and the zero background and an orthogonal prompt odds 1."""
     features, labels = torch.tensor([[1.0, 0], [0, 2]], device=DEVICE), torch.tensor([0, -1], device=DEVICE)
     text = torch.tensor([[[1.0, 0], [0, 0]], [[0, 1], [0, 0]]], device=DEVICE)
@@ -93,7 +93,7 @@ def test_a_label_out_of_range_gives_nan(backend):
 
 
 @both_backends
-def test_gradients_with_more_classes_than_a_tile_holds(backend):
+def test_gradients_match_float64_with_more_classes_than_a_tile_holds(backend):
     options = {"weights": PromptTerms(target_source=1, distillation=1), "temperature": 0.05, "threshold": 0.1}
     assert_matches(prompt_loss, reference.prompt_loss, *inputs(6, 131, 16), backend=backend, **options)
 

@@ -42,7 +42,7 @@ def test_eq_5_6_and_8_match_float64(backend, seed, shape, dtype, layout, needs, 
 
 
 @both_backends
-def test_worked_example(backend):
+def test_the_loss_with_and_without_a_cam_matches_a_worked_example(backend):
     """With its cam the first row sums to (4, 3), and without to (2, 3); the second is zero."""
     features = torch.tensor([[[[2.0, 0]], [[0, 3]]], [[[0, 0]], [[0, 0]]]], device=DEVICE, requires_grad=True)
     cam, labels = torch.tensor([[[1.0, 0]], [[0, 0]]], device=DEVICE), torch.tensor([True, False], device=DEVICE)

@@ -63,7 +63,7 @@ def test_matches_torchvision_in_float64(backend, seed, bins, sampling, padded, d
 
 
 @both_backends
-def test_levels_with_different_layouts_and_a_frozen_one(backend):
+def test_levels_with_different_layouts_and_a_frozen_one_match_torchvision(backend):
     levels = [pyramid(layout="channels_last")[0], pyramid(grad=False)[1], pyramid(layout="strided")[2]]
     assert_matches_torchvision(levels, padded_boxes(4), 2, backend=backend)
 
@@ -95,7 +95,7 @@ def test_one_level_is_roi_align_and_padded_boxes_go_image_by_image(backend):
 
 
 @needs_triton
-def test_more_padded_boxes_than_one_scan_takes():
+def test_more_padded_boxes_than_one_scan_takes_match_torchvision():
     padded = torch.zeros(2, 130, 4, device=DEVICE)
     padded[:, [0, 129]] = padded_boxes(2)
     assert_matches_torchvision([normal(2, 1, 2, 9)], padded, 1, -1, True, backend="triton")

@@ -41,7 +41,7 @@ def test_matches_torchvision_in_float64(backend, seed, shape, bins, sampling, dt
 
 @both_backends
 @pytest.mark.parametrize(("shape", "count", "bins"), [((1, 130, 2, 35), 2, (17, 18)), ((1, 2, 2, 3), 131, 1)])
-def test_more_than_one_block_of_everything(backend, shape, count, bins):
+def test_more_than_one_block_of_channels_bins_or_boxes_matches_torchvision(backend, shape, count, bins):
     assert_matches(roi_align, reference.roi_align, normal(*shape), boxes(count, 1, *shape[2:]), bins, backend=backend)
 
 
@@ -53,7 +53,7 @@ def test_chunks_of_boxes_add_up(monkeypatch):
 
 @both_backends
 @pytest.mark.parametrize("aligned", [False, True])
-def test_samples_on_the_border_and_boxes_without_area(backend, aligned):
+def test_samples_on_the_border_and_boxes_without_area_match_torchvision(backend, aligned):
     rois = [
         [0, -2, -2, 2, 2],
         [0, -1.5, -1.5, 2.5, 2.5],
@@ -76,14 +76,14 @@ def test_extents_end_the_map_early_and_cannot_make_it_larger(backend):
     assert not pooled[8:].any()
 
 
-def test_a_list_of_boxes_per_image():
+def test_a_list_of_boxes_per_image_matches_torchvision():
     maps, lists = normal(3, 2, 8, 8), [boxes(count, 1, 8, 8)[:, 1:] for count in (2, 0, 3)]
     assert_near(roi_align(maps, lists, 3), torchvision.ops.roi_align(maps, lists, 3), 1e-5)
 
 
 @both_backends
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
-def test_gradients_with_any_strides(backend, layout):
+def test_the_upstream_gradients_strides_do_not_matter(backend, layout):
     maps, rois = normal(1, 1, 8, 8, layout=layout), torch.tensor([[0.0, 1, 1, 5, 5]], device=DEVICE)
     pooled, upstream = roi_align(maps, rois, 2, backend=backend), normal(1, 1, 2, 2, grad=False).mT
     grads = [
@@ -105,13 +105,13 @@ def test_the_result_has_the_inputs_layout_and_can_be_changed_in_place(backend):
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
-def test_an_output_past_two_to_the_31():
+def test_the_last_row_of_an_output_past_two_to_the_31_is_right():
     maps, rois = normal(1, 1024, 37, 75, dtype=torch.bfloat16, grad=False), boxes(10_752, 1, 37, 75)
     assert torch.equal(roi_align(maps, rois, 14)[-1:], roi_align(maps, rois[-1:], 14))
 
 
 @needs_triton
-def test_offsets_past_two_to_the_31_by_strides():
+def test_strides_that_reach_past_two_to_the_31_change_neither_pass():
     torch.use_deterministic_algorithms(False)  # or the 4 GB, of which a few pages are touched, would be filled
     far = torch.empty(2**31 + 64, dtype=torch.float16, device=DEVICE).as_strided((3, 2, 2, 2), (2**30, 1, 4, 2))
     near, rois = normal(3, 2, 2, 2, dtype=torch.float16), torch.tensor([[2.0, 0, 0, 2, 2]] * 3, device=DEVICE)
@@ -144,7 +144,7 @@ def test_bad_boxes_give_zeros_and_leave_the_others_alone(backend):
 @pytest.mark.parametrize(
     ("shape", "count"), [((1, 2, 4, 4), 0), ((1, 0, 4, 4), 2), ((0, 2, 4, 4), 2), ((1, 2, 0, 4), 2)]
 )
-def test_empty_in_empty_out(backend, shape, count):
+def test_empty_inputs_give_zeros_of_the_right_shape(backend, shape, count):
     maps = normal(*shape)
     pooled = roi_align(maps, boxes(count, 1, 4, 4), 3, backend=backend)
     assert pooled.shape == (count, shape[1], 3, 3)

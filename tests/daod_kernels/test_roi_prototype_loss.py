@@ -55,7 +55,7 @@ def test_eq_4_6_and_8_match_float64(backend, seed, shape, count, bins, sampling,
 
 
 @both_backends
-def test_more_than_one_block_of_boxes_and_channels(backend, monkeypatch):
+def test_more_than_one_block_of_boxes_and_channels_matches_float64(backend, monkeypatch):
     monkeypatch.setattr(torch_sparse, "WINDOW", 99)
     arguments = normal(2, 130, 3, 5), covering(19, 2, 3, 5), torch.arange(19, device=DEVICE) % 2, normal(2, 130)
     options = {"output_size": 2, "cam": normal(19, 2, 2), "backend": backend}
@@ -76,7 +76,7 @@ def test_bad_boxes_count_as_rows_of_zeros(backend):
 
 
 @both_backends
-def test_a_map_and_bins_larger_than_one_tile(backend):
+def test_a_map_and_bins_larger_than_one_tile_match_float64(backend):
     rois = torch.tensor([[0, 2.3, 1.2, 131.7, 17.4], [0, 129.1, 16.2, 132.6, 17.9]], device=DEVICE)
     arguments = normal(1, 4, 19, 134), rois, torch.tensor([2, 0], device=DEVICE), normal(3, 4)
     options = {"output_size": (17, 18), "cam": normal(2, 17, 18), "backend": backend}
@@ -86,7 +86,7 @@ def test_a_map_and_bins_larger_than_one_tile(backend):
 @both_backends
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("most_weights", [2**25, 128])
-def test_a_batch_of_boxes_in_one_part_and_in_several(backend, padded, most_weights, monkeypatch):
+def test_a_batch_of_boxes_matches_float64_in_one_part_and_in_several(backend, padded, most_weights, monkeypatch):
     if backend == "triton":
         path = importlib.import_module("daod_kernels.roi_prototype_loss.triton_path")
         monkeypatch.setattr(path, "MOST_WEIGHTS", most_weights)

@@ -200,7 +200,7 @@ def test_jobs_run_side_by_side_and_go_on_after_pre_emption(reproduce, stand_in, 
     assert [name for name, cell in means(results).items() if cell["measured"] is not None] == ["Source Only", "Oracle"]
 
 
-def test_translated_images_and_the_released_settings(reproduce, stand_in, shapes, tmp_path):
+def test_translated_images_and_the_released_settings_each_train_another_model(reproduce, stand_in, shapes, tmp_path):
     for path in (shapes["source"] / "images").iterdir():
         (tmp_path / "translated").mkdir(exist_ok=True)
         Image.open(path).convert("L").resize((64, 64)).save(tmp_path / f"translated/{path.stem}_fake_B.jpg")

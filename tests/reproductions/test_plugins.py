@@ -21,7 +21,7 @@ def plugin(tmp_path):
     return write
 
 
-def test_the_page_on_your_own_method(run_commands):  # noqa: F811
+def test_the_page_on_your_own_method_is_short_and_its_plugin_is_compared(run_commands):  # noqa: F811
     assert len((ROOT / "docs/own-method.md").read_text(encoding="utf-8").splitlines()) < 40
     Path("entropy.py").write_text(EXAMPLE)
     (comparison,) = run_commands("docs/own-method.md")
@@ -38,7 +38,7 @@ def test_a_row_joins_a_papers_table(compare, own_data, plugin, tmp_path):
     assert "Ours" not in (tmp_path / "out/tables.tex").read_text(encoding="utf-8")
 
 
-def test_the_comparing_page(run_commands):  # noqa: F811
+def test_the_comparing_pages_commands_measure_and_plan_as_written(run_commands):  # noqa: F811
     measured, planned = run_commands("docs/comparing.md")
     assert re.search(r"ALDI\+\+ +[\d.]+ ± [\d.]+", measured)
     assert "C→B, mic" in planned

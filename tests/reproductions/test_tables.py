@@ -67,7 +67,7 @@ def test_a_verdict_follows_the_interval_unless_the_oracle_shows_no_room():
 
 
 @pytest.mark.parametrize(("oracle_finds", "wanted", "share"), [(80, "holds", 0.25), (41, "untestable", None)])
-def test_the_share_of_the_room_worked_example(oracle_finds, wanted, share):
+def test_the_share_of_the_room_is_the_gain_over_the_oracles_gain(oracle_finds, wanted, share):
     """Of a hundred objects, the Baseline finds 40 and the method 50."""
     box = np.array([[0.0, 0, 9, 9]])
     test = Dataset(
@@ -110,7 +110,7 @@ def test_the_paper_scale_has_the_papers_schedules_and_steps_shrink_them():
     assert Rpa().detector().rpn.positive_iou == DaPro().detector().rpn.positive_iou == 0.7
 
 
-def test_statuses():
+def test_a_value_within_a_point_of_the_published_one_is_reproduced_if_it_is_comparable():
     assert [status(39.0, measured, [])[0] for measured in (37.9, 38.0, 40.0, 40.1)] == [
         "below",
         "reproduced",

@@ -23,7 +23,7 @@ def found(*rows):
     return Found(table[:, :4], table[:, 4].astype(int), table[:, 5])
 
 
-def test_stability_worked_example():
+def test_stability_weighs_the_overlap_and_score_that_boxes_keep_in_a_worked_example():
     """The first box keeps an IoU of 0.8 and half its score in one view, and all in the other. The second is lost."""
     plain = found((0, 0, 10, 10, 0, 0.8), (50, 0, 60, 10, 0, 0.4))
     moved = found((0, 0, 10, 8, 0, 0.4), (50, 0, 60, 10, 1, 0.4))

@@ -31,7 +31,7 @@ def train(command, shapes, weights, tmp_path):
 
 
 @pytest.mark.parametrize("method", get_args(MethodName))
-def test_train_then_evaluate_then_score(method, train, command, shapes, tmp_path):
+def test_every_method_trains_a_model_whose_detections_score_as_evaluate_says(method, train, command, shapes, tmp_path):
     status, printed, said = train(method, test=shapes["test"])
     assert status == 0
     assert "AP50, all-point VOC" in printed

@@ -167,7 +167,9 @@ def test_a_batched_graph_takes_any_number_of_images(name, any_size, model_file, 
 
 
 @pytest.mark.parametrize(("name", "half"), [("teacher", False), ("teacher", True), ("rpa", True), ("dapro", True)])
-def test_a_graph_with_fixed_shapes_in_either_precision(name, half, model_file, command, shapes, tmp_path):
+def test_a_graph_with_fixed_shapes_gives_the_same_detections_in_either_precision(
+    name, half, model_file, command, shapes, tmp_path
+):
     path, file = model_file(name), tmp_path / "model.onnx"
     options = ["--size", 192, 128, "--batch", 2, "--max-detections", 30, *["--half"] * half]
     assert command(main, "export", path, "--out", file, *options)[0] == 0

@@ -152,7 +152,7 @@ def test_a_rotated_box_becomes_the_upright_box_around_it(tool, degrees, tmp_path
     assert sample.boxes.tolist() == [pytest.approx(expected)]
 
 
-def test_labelmes_circles_groups_and_shapes_without_area(tmp_path):
+def test_labelmes_circles_and_groups_become_boxes_and_a_point_is_left_out(tmp_path):
     content = trees.labelme_content("a.jpg", [("car", (10, 5, 20, 25)), ("car", (25, 10, 30, 20))])
     for shape in content["shapes"]:
         shape["group_id"] = 0
@@ -167,7 +167,7 @@ def test_labelmes_circles_groups_and_shapes_without_area(tmp_path):
     assert [line.partition("a.json: ")[2] for line in dataset.warnings] == ["shapes[3]: a point has no area; left out"]
 
 
-def test_bdd100ks_crowds_splits_and_frames_without_labels(tmp_path):
+def test_bdd100ks_test_split_keeps_its_crowds_and_its_frames_without_labels(tmp_path):
     trees.bdd100k(tmp_path, "ab")
     trees.bdd100k(tmp_path, "cd", split="val")
     frames = json.loads((file := tmp_path / "labels/det_20/det_val.json").read_text())
@@ -182,7 +182,7 @@ def test_bdd100ks_crowds_splits_and_frames_without_labels(tmp_path):
 @pytest.mark.parametrize(
     ("colours", "number", "name"), [(None, 26, "car"), ("0 0 0 background\n0 9 0 a tree\n", 1, "a tree")]
 )
-def test_cvats_cityscapes_with_the_usual_classes_or_the_users_own(colours, number, name, tmp_path):
+def test_cvats_cityscapes_is_read_with_the_usual_classes_or_the_users_own(colours, number, name, tmp_path):
     tree(
         tmp_path,
         {"imgsFine/leftImg8bit/default/a_leftImg8bit.png": None} | ({"label_colors.txt": colours} if colours else {}),

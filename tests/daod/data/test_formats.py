@@ -33,7 +33,7 @@ def test_every_format_reads_the_same_boxes(name, tmp_path):
     ],
     ids=["byte-order mark", "CRLF", "blank lines", "no last newline"],
 )
-def test_text_as_people_save_it(name, save, tmp_path):
+def test_byte_order_marks_line_ends_and_blank_lines_change_no_box(name, save, tmp_path):
     root = trees.voc(tmp_path, lists={"train": "ab"}) if name == "voc" else getattr(trees, name)(tmp_path)
     for path in root.rglob("*"):
         if path.suffix in LABEL_FILES:
@@ -42,7 +42,7 @@ def test_text_as_people_save_it(name, save, tmp_path):
 
 
 @each_format
-def test_folders_as_people_have_them(name, tmp_path):
+def test_litter_and_odd_file_names_change_no_box(name, tmp_path):
     """Litter, upper-case suffixes, spaces and accents, and image names decomposed as macOS stores them."""
     root = getattr(trees, name)(tmp_path / "mes données [v2]", names=("a b.1", "é"))
     for path in list(root.rglob("*")):
@@ -80,7 +80,7 @@ def test_a_target_is_the_same_with_its_labels_broken_or_deleted(name, tmp_path):
     assert not len(before.boxes().labels)
 
 
-def test_coco_with_text_ids_and_without_optional_fields(tmp_path):
+def test_coco_is_read_with_text_ids_and_without_optional_fields(tmp_path):
     trees.image(tmp_path / "a.jpg")
     content = {
         "images": [{"id": "x-1", "file_name": "C:\\Users\\me\\a.jpg"}],
@@ -98,7 +98,7 @@ def test_a_folders_name_and_stray_text_do_not_decide_the_format(tmp_path):
     assert open_dataset(tmp_path / "bare").format == "images"
 
 
-def test_voc_with_decimals_parts_and_no_size(tmp_path):
+def test_voc_is_read_with_decimals_parts_and_no_size(tmp_path):
     trees.image(tmp_path / "a.jpg")
     part = "<part><name>hand</name><bndbox><xmin>1</xmin><ymin>1</ymin><xmax>3</xmax><ymax>3</ymax></bndbox></part>"
     box = "<bndbox><ymax> 25.5 </ymax><xmax>30.0</xmax><xmin>11.25</xmin><ymin>6</ymin></bndbox>"
@@ -109,7 +109,7 @@ def test_voc_with_decimals_parts_and_no_size(tmp_path):
 @pytest.mark.parametrize(
     ("names", "expected"), [({}, "1"), ({"classes.txt": "yes\nno\n"}, "no"), ({"set.yml": "names: [yes, no]"}, "no")]
 )
-def test_yolo_polygons_and_class_names(names, expected, tmp_path):
+def test_a_yolo_polygon_becomes_a_box_and_class_names_stay_text(names, expected, tmp_path):
     trees.image(tmp_path / "images/a.jpg")
     trees.write(tmp_path / "labels/a.txt", "1 0.1 0.1 0.3 0.2 0.2 0.5\n1 0.2 0.3 0.2 0.4 0.97\n")
     for name, text in names.items():
@@ -184,7 +184,7 @@ def test_renaming_merges_classes_in_any_case(tmp_path):
         open_dataset(root, options=ReadOptions(rename=("vehicle",)))
 
 
-def test_levels_of_fog(tmp_path):
+def test_each_chosen_level_of_fog_gives_every_scene_once_with_its_boxes(tmp_path):
     foggy = trees.cityscapes(tmp_path, foggy=True) / "leftImg8bit_foggy"
     for level, count in (("0.02", 2), ("all", 6)):
         dataset = open_dataset(foggy, options=ReadOptions(fog=level))
@@ -234,7 +234,7 @@ def test_a_mask_gives_the_visible_box_and_a_polygon_the_whole(tmp_path):
         ("yolo-export/valid", "yolo", 6, {"car": 62, "person": 22, "truck": 6}),
     ],
 )
-def test_real_sets(folder, kind, images, boxes, real_data):
+def test_real_sets_have_their_known_numbers_of_images_and_boxes(folder, kind, images, boxes, real_data):
     found = summary(open_dataset(real_data / folder))
     assert (found["format"], found["images"], len(found["problems"])) == (kind, images, 2 * (folder == "yolo-export"))
     assert boxes.items() <= found["boxes"].items()

@@ -40,7 +40,7 @@ def test_each_set_is_found_and_knows_its_size(name, split, images, official, roo
     ("rename", "counts"),
     [(KITTI_AS_CITYSCAPES, {"person": 4, "rider": 2, "car": 4, "truck": 2, "train": 2}), ((), {"car": 2})],
 )
-def test_kitti_under_rpas_mapping_and_dapros(rename, counts, root):
+def test_kittis_classes_are_merged_under_rpas_mapping_and_not_under_dapros(rename, counts, root):
     assert (
         OFFICIAL["kitti"].read(root, "train", "source", ReadOptions(rename=rename)).with_classes(counts).counts()
         == counts
@@ -60,7 +60,7 @@ def test_a_set_that_lacks_a_label_file_is_not_whole(tmp_path):
     assert problem.endswith("a.png: has no label file")
 
 
-def test_archives_unpacked_into_folders_of_their_own(tmp_path):
+def test_archives_unpacked_into_folders_of_their_own_are_found(tmp_path):
     root = trees.official(tmp_path)
     moves = {
         "cityscapes/gtFine": "gtFine_trainvaltest/gtFine",

@@ -55,7 +55,7 @@ def test_all_problems_are_reported_at_once_with_their_files(tmp_path):
         (lambda content: content.pop("images"), "not a COCO data set"),
     ],
 )
-def test_faults_in_a_coco_file(change, cause, tmp_path):
+def test_a_fault_in_a_coco_file_is_refused_with_its_cause(change, cause, tmp_path):
     change(content := trees.coco_content())
     trees.write(trees.coco(tmp_path) / "annotations.json", json.dumps(content))
     with pytest.raises(DaodError, match=rf"annotations\.json: .*{cause}"):
@@ -84,7 +84,7 @@ def test_broken_json_is_not_taken_for_a_folder_of_bare_images(tmp_path):
         ("0 0,5 1 1 1", "0,5"),
     ],
 )
-def test_faults_in_a_yolo_row(row, cause, tmp_path):
+def test_a_fault_in_a_yolo_row_is_refused_with_its_line_and_cause(row, cause, tmp_path):
     trees.write(trees.yolo(tmp_path) / "labels/train/a.txt", f"\n{row}\n")
     with pytest.raises(DaodError, match=rf"a\.txt: line 2: .*{cause}"):
         open_dataset(tmp_path)
@@ -128,7 +128,7 @@ def test_boxes_without_area_are_reported_and_left_out(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("path", ["absent", "."])
-def test_a_path_without_images(path, tmp_path):
+def test_a_path_without_images_is_refused(path, tmp_path):
     with pytest.raises(DaodError, match="no such file or folder" if path == "absent" else "holds no images"):
         open_dataset(tmp_path / path)
 

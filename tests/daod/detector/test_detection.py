@@ -77,7 +77,7 @@ def test_a_balanced_draw_is_uniform_and_fills_up_with_background(foreground, bac
         assert shares.tolist() == pytest.approx([1 / count] * count, rel=0.25)
 
 
-def test_eq_2_rpn_terms_worked_example():
+def test_the_rpns_terms_of_eq_2_match_a_worked_example():
     """Three anchors in a row: a match that is 2 pixels off, one in the background, and one across the border."""
     counts = {"train_proposals": (9, 9), "test_proposals": (9, 9)}
     rpn = Rpn(4, RpnSettings(anchor_sizes=(16,), anchor_ratios=(1,), ignore_border_anchors=True, **counts), (16,))
@@ -90,7 +90,7 @@ def test_eq_2_rpn_terms_worked_example():
 
 
 @pytest.mark.parametrize("ignored", [(), [(140, 0, 160, 16)]])
-def test_the_quality_loss_worked_example(ignored):
+def test_the_quality_loss_matches_a_worked_example(ignored):
     """Ten anchors in a row, each with a chance of 1/4. The object overlaps the first by 7/9 and the second by 1/15."""
     anchors = torch.tensor([[16.0 * place, 0, 16 * place + 16, 16] for place in range(10)])
     output = RpnOutput(None, torch.full((1, 10), -math.log(3)), torch.zeros(1, 10, 4), anchors, None)
@@ -100,7 +100,7 @@ def test_the_quality_loss_worked_example(ignored):
     assert [loss.item() for loss in losses.values()] == pytest.approx([focal / 18, (2 / 9 + 14 / 15) / 18], rel=1e-5)
 
 
-def test_eq_2_head_terms_worked_example(make_run):
+def test_the_heads_terms_of_eq_2_match_a_worked_example(make_run):
     """With its last layers at zero the head finds four classes equally likely, and moves no box."""
     detector = make_run("rpa", overrides=("head.smooth_l1_beta=1",)).start()
     for layer in (detector.head.classifier, detector.head.regressor):
@@ -124,7 +124,7 @@ def test_a_batch_without_boxes_trains_the_background(name, size, make_run):
     assert detector.rpn.conv.weight.grad.any()
 
 
-def test_hard_and_soft_suppression_worked_example():
+def test_hard_suppression_drops_an_overlapping_box_and_soft_suppression_lowers_its_score():
     boxes = torch.tensor([[[0.0, 0, 10, 10], [0, 0, 10, 6], [0, 0, 10, 10], [0, 0, 10, 10]]])
     scores = torch.tensor([[0.9, 0.8, 0.5, 1.0]])
     candidates = Detections(boxes, torch.tensor([[0, 0, 1, 0]]), scores, valid=scores < 1)

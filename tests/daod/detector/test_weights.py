@@ -61,7 +61,7 @@ def test_a_module_prefix_loads_and_a_missing_stage_is_refused(name, make_run, we
         pretrained.pretrained_detector(settings, path, "auto")
 
 
-def test_weights_that_cannot_be_downloaded(monkeypatch):
+def test_a_failed_download_names_its_cause_and_the_option_for_a_local_file(monkeypatch):
     def refuse(*args):
         raise ConnectionError("no route")
 

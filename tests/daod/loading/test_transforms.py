@@ -47,7 +47,7 @@ def test_whole_blocks_are_masked():
     assert corners.float().mean() == pytest.approx(0.3, abs=0.06)
 
 
-def test_matching_histograms_worked_example():
+def test_matching_histograms_gives_each_level_the_references_level_of_the_same_rank():
     image, reference = torch.tensor([200, 0, 9, 9]), torch.tensor([120, 100, 110, 110] * 2)
     own, wanted = ((values.bincount(minlength=256) / len(values)).expand(1, 3, -1) for values in (image, reference))
     found = transforms.look_up(image.expand(1, 3, 1, -1), transforms.histogram_tables(own, wanted))

@@ -35,19 +35,19 @@ def assert_same_as_stock(stock, x, tolerance):
 @pytest.mark.parametrize("shape", [(2, 128, 18, 23), (11, 128, 7, 7), (1, 64, 24, 24), (2, 64, 61, 70)])
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.usefixtures("winograd_from_64_channels", "either_library")
-def test_winograds_convolution(shape, bias):
+def test_winograds_convolution_matches_the_stock_one(shape, bias):
     found = assert_same_as_stock(nn.Conv2d(shape[1], 17, 3, padding=1, bias=bias), torch.randn(shape), 1e-5)
     assert "Winograd" in found.grad_fn.name()
 
 
 @pytest.mark.usefixtures("either_library")
 @pytest.mark.parametrize(("shape", "bias"), [((3, 11, 260), True), ((20, 33), False), ((0, 33), True)])
-def test_the_dense_layer(shape, bias):
+def test_the_dense_layer_matches_the_stock_one(shape, bias):
     assert_same_as_stock(nn.Linear(shape[-1], 19, bias), torch.randn(shape), 1e-5)
 
 
 @pytest.mark.usefixtures("either_library")
-def test_the_pointwise_convolution():
+def test_the_pointwise_convolution_matches_the_stock_one():
     assert_same_as_stock(nn.Conv2d(40, 19, 1), torch.randn(2, 40, 5, 7).to(memory_format=torch.channels_last), 1e-5)
 
 

@@ -77,7 +77,7 @@ def table_of(page, name):
     }
 
 
-def test_the_best_thresholds(example):
+def test_the_best_thresholds_match_the_worked_example(example):
     best = best_thresholds(Matches(*example))
     assert best["classes"] == {
         CAR: pytest.approx({"threshold": 0.712, "precision": 200 / 3, "recall": 50, "f1": 400 / 7}),
@@ -99,7 +99,7 @@ def test_the_curves_are_scikit_learns_where_every_object_is_detected_and_scores_
     assert curves.best()["f1"] == pytest.approx((200 * precision * recall / (precision + recall)).max())
 
 
-def test_the_pages_numbers(example):
+def test_the_pages_tables_and_captions_match_the_worked_example(example):
     page = page_of(*example, min_score=0.3)
     assert table_of(page, "thresholds")[CAR] == [4, 41.7, 0.712, 66.7, 50, 57.1]
     assert table_of(page, "confusion") == {

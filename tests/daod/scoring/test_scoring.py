@@ -41,7 +41,7 @@ def results_of(*rows):
     )
 
 
-def test_worked_example():
+def test_average_precision_and_recall_match_a_worked_example():
     """True, false, true over three objects: precision 1 up to recall 1/3, and 2/3 up to recall 2/3."""
     truth = truth_of([(A, 0, 0), (B, 0, 0)], [(A, 0, 0)])
     results = results_of((0, A, 0, 0.9), (0, A, 0, 0.8), (1, (0, 0, 10, 7.2), 0, 0.7), (1, A, 1, 0.99))
@@ -92,7 +92,7 @@ def devkit_ap(images, rows, label, threshold):
 
 
 @given(seed=st.integers(0, 999), threshold=st.sampled_from([0.3, 0.5, 0.75]))
-def test_matches_a_plain_loop_and_weights_equal_repeated_images(seed, threshold):
+def test_ap_matches_the_devkits_loop_and_weights_equal_repeated_images(seed, threshold):
     random = np.random.default_rng(seed)
 
     def box():
@@ -165,7 +165,7 @@ def test_a_bad_detection_is_named(change, cause, tmp_path):
         )
 
 
-def test_known_answers(real_data):
+def test_real_detections_get_their_known_coco_and_voc_scores(real_data):
     found = {}
     for name in ("coco", "voc"):
         truth = open_dataset(real_data / "scores" / name / "truth.json", "truth")

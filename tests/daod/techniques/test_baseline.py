@@ -36,7 +36,7 @@ def test_the_source_takes_the_targets_look_and_the_target_stays(last_stage):
         ("dapro", {"prompts": None, "discriminator": Discriminator("top", "normalised pixel", 0.03)}),
     ],
 )
-def test_eq_1_and_3_in_float64_with_the_backbones_gradient_reversed(name, changes, last_stage):
+def test_eq_1_and_3_match_float64_with_the_backbones_gradient_reversed(name, changes, last_stage):
     trainer = last_stage(name, **changes)
     technique = trainer.techniques["adversarial"].eval()  # no dropout
     step, _ = seen_step(trainer, first_batch(trainer))

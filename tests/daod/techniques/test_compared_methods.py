@@ -119,7 +119,7 @@ def test_only_a_method_with_a_teacher_runs_one_and_it_sees_the_plain_target(trai
     assert not torch.allclose(step.target.images.pixels, batch.plain_target.pixels.float(), atol=1)
 
 
-def test_swdas_losses_and_reversed_gradients_in_float64(trainer_of):
+def test_swdas_losses_and_reversed_gradients_match_float64(trainer_of):
     trainer = trainer_of("swda")
     step, losses = seen_step(trainer, unpadded_batch(trainer))
     networks = copy.deepcopy(trainer.techniques["adversarial"].networks).double()
@@ -143,7 +143,7 @@ def test_the_focal_loss_has_a_gradient_at_any_logit(trainer_of):
     assert torch.autograd.grad(technique.log_loss(logits, 1).sum(), logits)[0].tolist() == pytest.approx([-1, 0])
 
 
-def test_adaptive_teachers_discriminator_in_float64(trainer_of):
+def test_adaptive_teachers_discriminator_matches_float64(trainer_of):
     trainer = trainer_of("adaptive-teacher")
     step, losses = seen_step(trainer, unpadded_batch(trainer))
     *hidden, last = trainer.techniques["adversarial"].networks["stride32"][::2]
@@ -159,7 +159,7 @@ def test_adaptive_teachers_discriminator_in_float64(trainer_of):
     ("name", "weights_of_terms", "to_maps", "to_regions"),
     [("da-faster", (1, 0.1, 0.1), (-0.1, 0.1), (-0.1, 0.1)), ("mic", (1, 1, 1), (-0.025, 0.0025), (-0.1, 0.01))],
 )
-def test_image_and_instance_terms_and_gradients_in_float64(name, weights_of_terms, to_maps, to_regions, trainer_of):
+def test_image_and_instance_terms_and_gradients_match_float64(name, weights_of_terms, to_maps, to_regions, trainer_of):
     """`to_maps` and `to_regions` scale the gradients of the adversarial term and of the consistency."""
     trainer = trainer_of(name)
     step, _ = seen_step(trainer, unpadded_batch(trainer))
@@ -198,7 +198,7 @@ def test_image_and_instance_terms_and_gradients_in_float64(name, weights_of_term
 
 @pytest.mark.usefixtures("draws_in_order")
 @pytest.mark.parametrize(("name", "key"), [("adaptive-teacher", "hard_labels"), ("mic", "masked_consistency")])
-def test_hard_labels_in_float64_with_one_image_that_has_none(name, key, trainer_of):
+def test_hard_label_losses_match_float64_when_one_image_has_no_label(name, key, trainer_of):
     trainer = trainer_of(name)
     trainer.detector.rpn_losses = SampledRpnLoss(trainer.detector.settings.rpn)
     detector, technique = trainer.detector, trainer.techniques[key]

@@ -52,7 +52,7 @@ def test_eq_2_to_5_match_whole_prompts_in_float64(shared, own, domains, last_sta
     )
 
 
-def test_eq_10_to_13_with_lambda(last_stage, monkeypatch):
+def test_the_loss_of_eq_10_to_13_is_the_sources_terms_plus_lambda_times_the_targets(last_stage, monkeypatch):
     trainer, calls, real = last_stage("dapro", prompts=Prompts(target_weight=5, threshold=0.3)), [], prompts.prompt_loss
     monkeypatch.setattr(prompts, "prompt_loss", lambda *args, **kwargs: calls.append(args) or real(*args, **kwargs))
     found = prompt_losses(trainer, 0)["prompts"]

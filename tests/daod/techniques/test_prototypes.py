@@ -73,7 +73,7 @@ def test_grad_cam_in_float64_leaves_the_head_alone(label, make_run):
 
 
 @pytest.mark.parametrize(("with_cam", "fused"), [(False, False), (True, False), (True, True)])
-def test_eq_4_5_6_and_8_in_float64(with_cam, fused, last_stage):
+def test_the_alignment_of_eq_4_5_6_and_8_and_its_gradients_match_float64(with_cam, fused, last_stage):
     trainer = last_stage(
         "rpa", alignment=Prototypes(grad_cam="foreground" if with_cam else "off", fused=fused, margin=-0.2)
     )

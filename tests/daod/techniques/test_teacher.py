@@ -65,7 +65,7 @@ def test_the_teacher_sees_the_target_as_it_is_and_the_student_does_not(last_stag
     assert not step.teacher.rpn.objectness.requires_grad
 
 
-def test_the_distilled_terms_worked_example(last_stage):
+def test_the_distilled_terms_match_a_worked_example(last_stage):
     """With their last layers' weights at zero, both detectors give their biases everywhere."""
     trainer = last_stage("teacher", distillation=Distillation(threshold=0.5, weight=2), overrides=("rpn.loss=sampled",))
     teacher, student, classes = (

@@ -161,7 +161,7 @@ def test_a_step_is_torchs_clipping_and_its_plain_optimiser(max_norm, last_stage)
     torch.testing.assert_close(trainer.detector.state_dict(), twin.detector.state_dict(), atol=1e-5, rtol=1e-4)
 
 
-def test_the_papers_schedules():
+def test_the_learning_rate_drops_as_in_rpa_and_warms_up_as_in_dapro():
     rpa = Solver(optimizer="sgd", lr=1, weight_decay=0, decay="step")
     dapro = Solver(optimizer="sgd", lr=1, weight_decay=0, warm_up=0.2)
     assert [rpa.schedule_factor(step, 80_000) for step in (0, 49_999, 50_000)] == [1, 1, 0.1]
