@@ -29,7 +29,8 @@ def test_the_using_pages_commands_and_examples_give_what_it_describes(run_comman
 
     names = run_examples(PAGE)
     assert "0.50 s: " in capsys.readouterr().out
-    assert set(names["names"]) <= set(names["model"].classes)
+    assert names["names"]
+    assert set(names["names"]) <= {"circle", "square", "triangle"}
     assert set(names["classes"]) == {"car", "square", "triangle"}
     assert names["boxes"].shape == (len(names["labels"]), 4)
     assert names["padded_boxes"].shape == (2, 100, 4)

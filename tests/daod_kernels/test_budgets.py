@@ -129,6 +129,7 @@ def test_kernels_compiled_ahead_of_time_have_the_intended_matrix_instructions(ta
 @each_read_target
 @pytest.mark.parametrize("access", ["wide loads", "wide stores"])
 def test_kernels_compiled_ahead_of_time_move_channels_16_bytes_at_a_time(target, access):
-    for record in built(target):
-        if record["case"] in builds.WIDE_CASES:
-            assert record[access] >= kernel_budget(record["kernel"])[access], record
+    records = [record for record in built(target) if record["case"] in builds.WIDE_CASES]
+    assert {record["case"] for record in records} == set(builds.WIDE_CASES)
+    for record in records:
+        assert record[access] >= kernel_budget(record["kernel"])[access], record

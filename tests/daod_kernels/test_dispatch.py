@@ -163,34 +163,36 @@ MAPS, ROIS, TWO = zeros(1, 4, 5, 5), zeros(2, 5), zeros(2, dtype=torch.long)
 
 
 @pytest.mark.parametrize(
-    ("named", "call"),
+    ("error", "named", "call"),
     [
-        ("input", lambda: roi_align(zeros(4, 5, 5), ROIS, 2)),
-        ("input", lambda: roi_align(MAPS.long(), ROIS, 2)),
-        ("boxes", lambda: roi_align(MAPS, zeros(2, 4), 2)),
-        ("boxes", lambda: roi_align(MAPS, ROIS.to("meta"), 2)),
-        (r"boxes\[1\]", lambda: roi_align(MAPS, [zeros(1, 4), ROIS], 2)),
-        ("output_size", lambda: roi_align(MAPS, ROIS, 0)),
-        ("output_size", lambda: roi_align(MAPS, ROIS, 2.5)),
-        ("backend", lambda: roi_align(MAPS, ROIS, 2, backend="cuda")),
-        ("features", lambda: prompt_logits([[1.0]], zeros(1, 2, 1))),
-        ("text", lambda: prompt_logits(zeros(2, 4), zeros(1, 2, 5))),
-        ("temperature", lambda: prompt_logits(zeros(2, 4), zeros(1, 2, 4), 0)),
-        ("text", lambda: prompt_loss(zeros(2, 4), zeros(3, 2, 4), TWO)),
-        ("labels", lambda: prompt_loss(zeros(2, 4), zeros(2, 2, 4), zeros(2))),
-        ("teacher", lambda: prompt_loss(zeros(2, 4), zeros(2, 2, 4), TWO, zeros(3, 4))),
-        ("weights", lambda: prompt_loss(zeros(2, 4), zeros(2, 2, 4), TWO, weights=(1, 1))),
-        ("labels", lambda: prototype_loss(MAPS, TWO, zeros(2, 4))),
-        ("prototypes", lambda: prototype_loss(MAPS, TWO[:1], zeros(2, 3))),
-        ("prototypes", lambda: prototype_loss(MAPS, TWO[:1], zeros(0, 4))),
-        ("valid", lambda: prototype_loss(MAPS, TWO[:1], zeros(2, 4), valid=TWO[:1])),
-        ("valid", lambda: prompt_loss(zeros(2, 4), zeros(2, 2, 4), TWO, valid=zeros(3, dtype=torch.bool))),
-        ("cam", lambda: roi_prototype_loss(MAPS, ROIS, TWO, zeros(2, 4), cam=zeros(2, 3, 3))),
-        pytest.param("backend", lambda: roi_align(MAPS.double(), ROIS, 2, backend="triton"), marks=needs_triton),
+        (ValueError, "input", lambda: roi_align(zeros(4, 5, 5), ROIS, 2)),
+        (TypeError, "input", lambda: roi_align(MAPS.long(), ROIS, 2)),
+        (ValueError, "boxes", lambda: roi_align(MAPS, zeros(2, 4), 2)),
+        (ValueError, "boxes", lambda: roi_align(MAPS, ROIS.to("meta"), 2)),
+        (ValueError, r"boxes\[1\]", lambda: roi_align(MAPS, [zeros(1, 4), ROIS], 2)),
+        (ValueError, "output_size", lambda: roi_align(MAPS, ROIS, 0)),
+        (ValueError, "output_size", lambda: roi_align(MAPS, ROIS, 2.5)),
+        (ValueError, "backend", lambda: roi_align(MAPS, ROIS, 2, backend="cuda")),
+        (TypeError, "features", lambda: prompt_logits([[1.0]], zeros(1, 2, 1))),
+        (ValueError, "text", lambda: prompt_logits(zeros(2, 4), zeros(1, 2, 5))),
+        (ValueError, "temperature", lambda: prompt_logits(zeros(2, 4), zeros(1, 2, 4), 0)),
+        (ValueError, "text", lambda: prompt_loss(zeros(2, 4), zeros(3, 2, 4), TWO)),
+        (TypeError, "labels", lambda: prompt_loss(zeros(2, 4), zeros(2, 2, 4), zeros(2))),
+        (ValueError, "teacher", lambda: prompt_loss(zeros(2, 4), zeros(2, 2, 4), TWO, zeros(3, 4))),
+        (ValueError, "weights", lambda: prompt_loss(zeros(2, 4), zeros(2, 2, 4), TWO, weights=(1, 1))),
+        (ValueError, "labels", lambda: prototype_loss(MAPS, TWO, zeros(2, 4))),
+        (ValueError, "prototypes", lambda: prototype_loss(MAPS, TWO[:1], zeros(2, 3))),
+        (ValueError, "prototypes", lambda: prototype_loss(MAPS, TWO[:1], zeros(0, 4))),
+        (TypeError, "valid", lambda: prototype_loss(MAPS, TWO[:1], zeros(2, 4), valid=TWO[:1])),
+        (ValueError, "valid", lambda: prompt_loss(zeros(2, 4), zeros(2, 2, 4), TWO, valid=zeros(3, dtype=torch.bool))),
+        (ValueError, "cam", lambda: roi_prototype_loss(MAPS, ROIS, TWO, zeros(2, 4), cam=zeros(2, 3, 3))),
+        pytest.param(
+            TypeError, "backend", lambda: roi_align(MAPS.double(), ROIS, 2, backend="triton"), marks=needs_triton
+        ),
     ],
 )
-def test_an_error_names_the_argument(named, call):
-    with pytest.raises((TypeError, ValueError), match=f"^{named}"):
+def test_an_error_names_the_argument(error, named, call):
+    with pytest.raises(error, match=f"^{named}"):
         call()
 
 

@@ -133,16 +133,16 @@ BOXES, SCORES = torch.zeros(1, 3, 4), torch.zeros(1, 3)
 
 
 @pytest.mark.parametrize(
-    ("named", "arguments"),
+    ("error", "named", "arguments"),
     [
-        ("boxes", (BOXES[0], SCORES, 0.5, 2)),
-        ("scores", (BOXES, SCORES[:, :2], 0.5, 2)),
-        ("iou_threshold", (BOXES, SCORES, 50, 2)),
-        ("limit", (BOXES, SCORES, 0.5, -1)),
-        ("limit", (BOXES, SCORES, 0.5, 2.5)),
-        ("labels", (BOXES, SCORES, 0.5, 2, SCORES)),
+        (ValueError, "boxes", (BOXES[0], SCORES, 0.5, 2)),
+        (ValueError, "scores", (BOXES, SCORES[:, :2], 0.5, 2)),
+        (ValueError, "iou_threshold", (BOXES, SCORES, 50, 2)),
+        (ValueError, "limit", (BOXES, SCORES, 0.5, -1)),
+        (ValueError, "limit", (BOXES, SCORES, 0.5, 2.5)),
+        (TypeError, "labels", (BOXES, SCORES, 0.5, 2, SCORES)),
     ],
 )
-def test_an_error_names_the_argument(named, arguments):
-    with pytest.raises((TypeError, ValueError), match=f"^{named}"):
+def test_an_error_names_the_argument(error, named, arguments):
+    with pytest.raises(error, match=f"^{named}"):
         nms(*arguments)

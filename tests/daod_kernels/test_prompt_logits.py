@@ -68,7 +68,11 @@ def test_each_row_takes_its_own_upstream_gradient(backend, frozen):
     prompt_logits(features, text, backend=backend).sum((1, 2)).backward(weights.to(DEVICE))
     reference.prompt_logits(wide_features, wide_text).sum((1, 2)).backward(weights.double())
     assert_near(text.grad, wide_text.grad, 1e-5)
-    assert features.grad is None if frozen else not features.grad[0].any() and features.grad[1:].all()
+    if frozen:
+        assert features.grad is None
+    else:
+        assert_near(features.grad, wide_features.grad, 1e-5)
+        assert not features.grad[0].any()
 
 
 @both_backends

@@ -150,20 +150,20 @@ MAPS, PADDED = torch.zeros(1, 2, 4, 4), torch.zeros(1, 3, 4)
 
 
 @pytest.mark.parametrize(
-    ("named", "levels", "rois", "strides"),
+    ("error", "named", "levels", "rois", "strides"),
     [
-        ("levels", MAPS, PADDED, [4]),
-        ("levels", [], PADDED, []),
-        ("levels", [MAPS] * 9, PADDED, range(1, 10)),
-        (r"levels\[1\]", [MAPS, MAPS[:, :1]], PADDED, [4, 8]),
-        (r"levels\[1\]", [MAPS, MAPS.half()], PADDED, [4, 8]),
-        ("strides", [MAPS, MAPS], PADDED, [4]),
-        ("strides", [MAPS, MAPS], PADDED, [1 / 4, 1 / 8]),
-        ("boxes", [MAPS], torch.zeros(2, 3, 4), [4]),
+        (TypeError, "levels", MAPS, PADDED, [4]),
+        (ValueError, "levels", [], PADDED, []),
+        (ValueError, "levels", [MAPS] * 9, PADDED, range(1, 10)),
+        (ValueError, r"levels\[1\]", [MAPS, MAPS[:, :1]], PADDED, [4, 8]),
+        (TypeError, r"levels\[1\]", [MAPS, MAPS.half()], PADDED, [4, 8]),
+        (ValueError, "strides", [MAPS, MAPS], PADDED, [4]),
+        (ValueError, "strides", [MAPS, MAPS], PADDED, [1 / 4, 1 / 8]),
+        (ValueError, "boxes", [MAPS], torch.zeros(2, 3, 4), [4]),
     ],
 )
-def test_an_error_names_the_argument(named, levels, rois, strides):
-    with pytest.raises((TypeError, ValueError), match=f"^{named}"):
+def test_an_error_names_the_argument(error, named, levels, rois, strides):
+    with pytest.raises(error, match=f"^{named}"):
         pyramid_roi_align(levels, rois, 2, strides)
 
 

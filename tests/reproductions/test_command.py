@@ -122,7 +122,8 @@ def test_a_stand_in_is_measured_once_and_never_comparable(paper, reproduce, stan
 
     monkeypatch.setattr(Run, "train", None)
     assert reproduce(paper, *stand_in)[2]["cells"] == results["cells"]
-    assert "0 of" in (plan := reproduce(paper, "--plan", *stand_in)[1]).split("\n\n")[-1]
+    plan = reproduce(paper, "--plan", *stand_in)[1]
+    assert re.findall(r"(\d+) of \d+ are left", plan) == ["0"]
     assert "to do" not in plan
     assert " done " not in reproduce(paper, "--plan", *stand_in, "--steps", 9)[1]
     assert json.loads((tmp_path / "out/results.json").read_text())["cells"] == results["cells"]

@@ -69,6 +69,7 @@ def test_cityscapes_to_bdd100k_runs_on_its_daytime_frames(compare, tmp_path):
     assert status == 0
     data = results["settings"]["data"]["C→B"]
     assert (data["target"]["images"], data["test"]["images"], len(data["classes"])) == (2, 2, 7)
+    assert list(means(results)) == ["source-only", "oracle"]
     assert all(cell["measured"] is not None for cell in results["cells"])
     assert "BDD100K by day (val) has 2 images in place of 5,258" in printed
 
@@ -86,8 +87,8 @@ def test_a_published_number_stays_apart_from_the_measured_one(compare, tmp_path)
 
 
 def test_a_scenario_is_planned_without_data(compare):
-    status, printed, results = compare("--scenario", "c2f", "--plan")
-    assert (status, results["settings"]["scale"] != "demo") == (0, True)
+    status, printed, results = compare("--scenario", "c2f", "--plan", "--device", "cpu")
+    assert (status, results["settings"]["scale"]) == (0, "small")
     published = {name: cell["published"] for name, cell in means(results).items() if cell["published"]}
     assert published == {"da-faster": 27.6, "swda": 34.3, "adaptive-teacher": 50.9, "rpa": 39.0, "dapro": 55.9}
     assert "--scenario cityscapes-to-foggy-cityscapes" in printed

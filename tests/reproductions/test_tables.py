@@ -35,12 +35,15 @@ def test_rows_differ_and_claims_agree_with_the_published_numbers(name):
     table = TABLES[name]
     own = [(row.change(table.scenarios[0].method).stages(), row.trains_on_target) for row in table.rows if row.change]
     assert len(set(own)) == len(own)
+    compared = 0
     for claim, scenario in itertools.product(table.claims, table.scenarios):
         first, second = (
             table.published(table.row(row)).get((scenario.name, claim.column)) for row in (claim.row, claim.other)
         )
         if first and second and claim.scenario in (None, scenario.name):
             assert first > second if claim.within is None else abs(first - second) <= claim.within, claim
+            compared += 1
+    assert compared
 
 
 def test_there_are_thirteen_tables_and_rows_that_are_one_model_have_one_number():
@@ -93,7 +96,7 @@ def test_each_gain_over_a_trained_row_is_bounded_by_an_oracle(name):
             bound = table.row(table.bound_of(claim))
             stages = bound.change(table.scenarios[0].method).stages()
             assert bound.name.startswith("Oracle")
-            assert bound.trains_on_target or stages[-1].is_oracle or stages[-2].is_oracle
+            assert bound.trains_on_target or stages[-1].is_oracle
     for row in filter(lambda row: row.change and not row.name.startswith("Oracle"), table.rows):
         assert not row.trains_on_target
         assert not any(stage.is_oracle for stage in row.change(table.scenarios[0].method).stages())

@@ -41,7 +41,10 @@ def test_the_end_of_a_key_sets_every_stage_and_a_whole_key_wins(settings):
         "stages.teacher.solver.lr": 3e-4,
         "stages.teacher.distillation.weight": 2,
     }
-    assert set(changes(usual, settings("--set", "crop=64,32")).popitem()[1]) == {64, 32}
+    assert changes(usual, settings("--set", "crop=64,32")) == {
+        "stages.burn-in.images.crop": [64, 32],
+        "stages.teacher.images.crop": [64, 32],
+    }
 
 
 def test_anchors_follow_a_changed_image_size(settings):

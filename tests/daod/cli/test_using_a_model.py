@@ -245,8 +245,9 @@ def test_images_of_mixed_sizes_come_back_in_order_with_the_detections_that_they_
 
 
 def test_a_stream_gives_every_image_before_one_that_cannot_be_read(model_file, tmp_path):
-    stream = daod.load(model_file()).stream([torch.rand(3, 20, 30)] * 3 + [tmp_path / "absent.png"])
-    assert all(len(next(stream)) == 3 for _ in range(3))
+    model, images = daod.load(model_file()), list(torch.rand(3, 3, 20, 30))
+    stream = model.stream([*images, tmp_path / "absent.png"])
+    torch.testing.assert_close([next(stream) for _ in images], model.predict(images), atol=1e-2, rtol=0)
     with pytest.raises(daod.DaodError, match=r"absent\.png"):
         next(stream)
 

@@ -70,6 +70,8 @@ def test_tiles_stay_small_and_their_cores_cover_the_image_once(size, detector_fo
     windows, cores = (np.array([getattr(tile, name) for tile in finest]) for name in ("window", "core"))
     assert (windows[:, 2:] - windows[:, :2]).prod(1).max() <= WHOLE_PIXELS
     assert (cores[:, 2:] - cores[:, :2]).prod(1).sum() == np.prod(finest[0].size)
+    assert torch.equal(box_iou(*[torch.from_numpy(cores)] * 2) > 0, torch.eye(len(cores), dtype=torch.bool))
+    assert [*cores[:, :2].min(0), *cores[:, 2:].max(0)] == [0, 0, *finest[0].size]
 
 
 def test_images_near_the_usual_size_and_small_ones_are_seen_once(detector_for):

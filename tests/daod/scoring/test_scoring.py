@@ -109,8 +109,9 @@ def test_ap_matches_the_devkits_loop_and_weights_equal_repeated_images(seed, thr
         (None, (images, rows)),
         (np.bincount(drawn, minlength=4), ([images[i] for i in drawn], repeated)),
     ):
-        for name, value in matches.class_ap(threshold, weights=weights).items():
-            assert value == pytest.approx(devkit_ap(*plain, ["car", "bus"].index(name), threshold))
+        labels = {label for objects in plain[0] for _, label, difficult in objects if not difficult}
+        wanted = {("car", "bus")[label]: devkit_ap(*plain, label, threshold) for label in labels}
+        assert matches.class_ap(threshold, weights=weights) == pytest.approx(wanted)
 
 
 def test_classes_match_by_name_and_keep_the_test_files_ids(tmp_path):

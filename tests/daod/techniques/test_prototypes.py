@@ -98,7 +98,7 @@ def test_the_alignment_of_eq_4_5_6_and_8_and_its_gradients_match_float64(with_ca
         torch.autograd.grad(wanted, [top, prototypes]),
     )
     for grad, reference in zip(*grads, strict=True):
-        assert_near(grad, reference, 1e-4)
+        assert_near(grad / reference.norm(), reference / reference.norm(), 1e-4)
 
 
 @pytest.mark.parametrize("fused", [False, True])

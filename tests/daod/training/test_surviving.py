@@ -96,7 +96,9 @@ def test_two_processes_train_and_score_as_one_does_with_the_same_batches(options
     )
     assert alone == together
     assert alone.count("AP50, all-point VOC") == 3
-    for path in (tmp_path / "one").glob("*/stages/*/checkpoint.safetensors"):
+    paths = list((tmp_path / "one").glob("*/stages/*/checkpoint.safetensors"))
+    assert {path.parents[2].name for path in paths} == set(names)
+    for path in paths:
         other = load_file(tmp_path / "two" / path.relative_to(tmp_path / "one"))
         torch.testing.assert_close(other, load_file(path), atol=1e-5, rtol=1e-4)
 
