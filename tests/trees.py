@@ -24,6 +24,11 @@ def image(path, size=SIZE):
     return path
 
 
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    return path
+
+
 def coco_content(names=("a", "b"), objects=OBJECTS, categories=None):
     categories = categories or {1: "car", 2: "person"}
     ids = {name.lower(): number for number, name in categories.items()}
@@ -68,14 +73,17 @@ def voc(root, names=("a", "b"), objects=OBJECTS, lists=None, difficult=()):
     return root
 
 
-def yolo(root, names=("a", "b"), objects=OBJECTS, split="train", settings=True):
-    rows = [
-        f"{['car', 'person'].index(name)} {(x1 + x2) / 200} {(y1 + y2) / 100} {(x2 - x1) / 100} {(y2 - y1) / 50}\n"
+def yolo_text(objects, classes=("car", "person")):
+    return "".join(
+        f"{classes.index(name)} {(x1 + x2) / 200} {(y1 + y2) / 100} {(x2 - x1) / 100} {(y2 - y1) / 50}\n"
         for name, (x1, y1, x2, y2) in objects
-    ]
+    )
+
+
+def yolo(root, names=("a", "b"), objects=OBJECTS, split="train", settings=True):
     for name in names:
         image(root / "images" / split / f"{name}.jpg")
-        write(root / "labels" / split / f"{name}.txt", "".join(rows))
+        write(root / "labels" / split / f"{name}.txt", yolo_text(objects))
     if settings:
         write(
             root / "data.yaml",

@@ -29,8 +29,3 @@ def scene(seed, size=(96, 64)):
     """Smooth blotches of colour, which differ wholly from seed to seed."""
     blotches = np.random.default_rng(seed).integers(256, size=(4, 6, 3), dtype=np.uint8)
     return np.array(Image.fromarray(blotches).resize(size, Image.Resampling.BILINEAR))
-
-
-def cut_short(path):
-    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
-    return path

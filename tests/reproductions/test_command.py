@@ -80,8 +80,8 @@ def reproduce(command, weights, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def stand_in(shapes):
-    return [*(part for name, path in shapes.items() for part in (f"--{name}", path)), "--scale", "demo", "--steps", 3]
+def stand_in(own_data):
+    return [*own_data, "--steps", 3]
 
 
 def means(results, scenario="C→F"):
@@ -271,7 +271,7 @@ def test_without_data_it_runs_a_demo_and_says_so(reproduce):
     assert "generated data" in means(results)["DA-Pro"]["reason"]
 
 
-def test_a_failed_row_and_a_missing_oracle_lose_no_other(reproduce, stand_in, shapes, monkeypatch, tmp_path):
+def test_a_failed_row_and_a_missing_oracle_lose_no_other(reproduce, stand_in, shapes, monkeypatch):
     real = Trainer.step
 
     def failing(trainer, number, batches):

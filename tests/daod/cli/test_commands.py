@@ -104,7 +104,7 @@ daod.cli.main(["inspect", sys.argv[1]]); daod.cli.main(["score", *sys.argv[1:]])
     assert all(part in printed for part in ("coco: 2 images", "COCO AP50", "--data-root", "torch imported: False"))
 
 
-def test_several_sources_and_targets_are_all_used(train, command, shapes, weights, tmp_path):
+def test_several_sources_and_targets_are_all_used(command, shapes, weights, tmp_path):
     cars = trees.voc(tmp_path / "cars", "ab")
     arguments = ["--source", shapes["source"], "--source", cars, "--target", shapes["target"], shapes["test"]]
     options = ["--out", tmp_path / "out", "--scale", "demo", "--steps", 2, "--weights", weights["teacher"]]

@@ -17,7 +17,8 @@ from daod.cli import main
 from daod.data import read_video
 from daod.inference import batched
 from daod.training.trainer import Trainer
-from tests.videos import cut_short, lossless_video, scene, write_video
+from tests import trees
+from tests.videos import lossless_video, scene, write_video
 
 MODEL = Path(__file__).parents[2] / "released/0.2.0/teacher/model.safetensors"
 
@@ -110,7 +111,7 @@ def test_a_damaged_video_is_named_and_keeps_the_frames_before_the_damage(frames,
     whole = lossless_video(path := Path("footage/a.mkv"), frames, rate=1).read_bytes()
     path.write_bytes(whole[: len(whole) * 2 // 5])
     lossless_video(Path("footage/b.mkv"), frames[:1])
-    cut_short(write_video(Path("footage/c.mp4"), frames))
+    trees.cut_short(write_video(Path("footage/c.mp4"), frames))
     status, _, said = predict("out", "--pictures")
     assert (status, "a.mkv: is cut short at frame 2" in said, "c.mp4: is not a readable video" in said) == (1, 1, 1)
     assert {row["image_id"] for row in rows_of("out")} == {"a.mkv#0", "a.mkv#1", "b.mkv#0"}

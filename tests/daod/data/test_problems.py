@@ -9,15 +9,11 @@ from daod.errors import DaodError
 from tests import trees
 
 
-def truncate(path):
-    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
-
-
 def test_all_problems_are_reported_at_once_with_their_files(tmp_path):
     root = trees.voc(tmp_path, ["cut", "xml", "gone", "size", "field", "text", "fine"])
-    truncate(root / "JPEGImages/cut.jpg")
-    truncate(root / "Annotations/xml.xml")
-    truncate(trees.image(root / "JPEGImages/png.png"))
+    trees.cut_short(root / "JPEGImages/cut.jpg")
+    trees.cut_short(root / "Annotations/xml.xml")
+    trees.cut_short(trees.image(root / "JPEGImages/png.png"))
     (root / "JPEGImages/gone.jpg").unlink()
     trees.write(root / "JPEGImages/text.jpg", "not an image")
     trees.write(root / "Annotations/size.xml", trees.voc_text(size=(50, 100)))
@@ -70,7 +66,7 @@ def test_a_coco_file_without_its_images_is_still_counted_and_can_be_a_truth(tmp_
 
 
 def test_broken_json_is_not_taken_for_a_folder_of_bare_images(tmp_path):
-    truncate(trees.coco(tmp_path) / "annotations.json")
+    trees.cut_short(trees.coco(tmp_path) / "annotations.json")
     with pytest.raises(DaodError, match=r"annotations\.json: is not valid JSON"):
         open_dataset(tmp_path)
 
@@ -140,7 +136,7 @@ def test_a_warm_cache_opens_no_image_and_notices_a_change(tmp_path, monkeypatch)
         assert open_dataset(root).fingerprint == first.fingerprint
     trees.cityscapes(tmp_path, objects=trees.OBJECTS[:1])
     assert open_dataset(root).counts()["person"] == 0
-    truncate(next((root / cityscapes.CLEAR).rglob("*.png")))
+    trees.cut_short(next((root / cityscapes.CLEAR).rglob("*.png")))
     assert len(read_dataset(root).problems) == 1
 
 

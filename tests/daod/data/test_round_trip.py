@@ -45,13 +45,6 @@ def encoded(suffix):
     return file.getvalue()
 
 
-def yolo_text(objects, classes):
-    return "".join(
-        f"{classes.index(name)} {(x1 + x2) / 200} {(y1 + y2) / 100} {(x2 - x1) / 100} {(y2 - y1) / 50}\n"
-        for name, (x1, y1, x2, y2) in objects
-    )
-
-
 def coco_file(images, classes):
     return {
         "images": [{"id": number, "file_name": file} for number, file in enumerate(images)],
@@ -86,8 +79,8 @@ def layout(name, splits, classes):
                 "bdd100k": (f"images/100k/{split}/{file}", {}),
                 "voc": (f"JPEGImages/{file}", {f"Annotations/{stem}.xml": xml}),
                 "voc in folders": (f"{split}/data/{file}", {f"{split}/labels/{stem}.xml": xml}),
-                "yolo": (f"images/{split}/{file}", {f"labels/{split}/{stem}.txt": yolo_text(objects, classes)}),
-                "darknet": (f"obj/{file}", {f"obj/{stem}.txt": yolo_text(objects, classes)}),
+                "yolo": (f"images/{split}/{file}", {f"labels/{split}/{stem}.txt": trees.yolo_text(objects, classes)}),
+                "darknet": (f"obj/{file}", {f"obj/{stem}.txt": trees.yolo_text(objects, classes)}),
                 "kitti": (f"{split}/image_2/{file}", {f"{split}/label_2/{stem}.txt": kitti}),
                 "labelme": (f"{split}/{file}", {f"{split}/{stem}.json": trees.labelme_content(file, objects)}),
                 "cityscapes": (

@@ -13,15 +13,14 @@ from daod.data.checks import describe
 from daod.data.thinning import thinned
 from daod.data.videos import Frame
 from tests import trees
-from tests.videos import cut_short, lossless_video, scene, write_video
+from tests.videos import lossless_video, scene, write_video
 
 SCENES = [scene(seed) for seed in range(30)]
 
 
 @pytest.fixture(autouse=True)
-def cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("DAOD_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
-    return folder
+def _empty_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("DAOD_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 
 def difference(first, second):
@@ -78,10 +77,10 @@ def test_sound_that_outlasts_the_picture_is_no_damage(tmp_path):
 
 
 def test_damaged_videos_are_named(tmp_path):
-    cut_short(write_video(tmp_path / "no-index.mp4", SCENES))
-    cut_short(write_video(tmp_path / "streamed.mp4", SCENES, movflags="faststart"))
-    cut_short(write_video(tmp_path / "cut.mkv", SCENES))
-    cut_short(write_video(tmp_path / "cut.avi", SCENES, codec="mpeg4"))
+    trees.cut_short(write_video(tmp_path / "no-index.mp4", SCENES))
+    trees.cut_short(write_video(tmp_path / "streamed.mp4", SCENES, movflags="faststart"))
+    trees.cut_short(write_video(tmp_path / "cut.mkv", SCENES))
+    trees.cut_short(write_video(tmp_path / "cut.avi", SCENES, codec="mpeg4"))
     whole = write_video(tmp_path / "overwritten.mp4", SCENES).read_bytes()
     middle = len(whole) // 2
     (tmp_path / "overwritten.mp4").write_bytes(whole[:middle] + bytes(3000) + whole[middle + 3000 :])
@@ -147,7 +146,7 @@ def test_a_target_mixes_images_and_videos_and_says_what_it_kept(tmp_path):
     assert max(difference(image, wanted) for image, wanted in zip(day, SCENES[:3], strict=True)) < 3
 
 
-def test_a_targets_identity_follows_its_videos_content_and_not_the_cache(cache, tmp_path, monkeypatch):
+def test_a_targets_identity_follows_its_videos_content_and_not_the_cache(tmp_path, monkeypatch):
     trees.image(tmp_path / "footage/a.png")
     write_video(tmp_path / "footage/a.mp4", SCENES[:4])
     first = open_dataset(tmp_path / "footage", "target")
