@@ -15,10 +15,24 @@ from daod.training.run import Run
 from reproductions.demo_data import generate
 
 pytest.register_assert_rewrite("tests.kernel_checks")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=15, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cpu_unless_named():
+    """A test checks the same thing on every machine. One that is about a GPU asks for `cuda` by name."""
+    real = Machine.torch_device
+
+    def torch_device(machine):
+        return real(replace(machine, device="cpu") if machine.device == "auto" else machine)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Machine, "torch_device", torch_device)
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +83,7 @@ def make_run(tmp_path, weights, shapes):
             target=open_dataset(shapes["target"]),
             seed=seed,
             folder=tmp_path / folder,
-            machine=Machine(kernels=kernels, device="cpu" if kernels == "auto" else "auto", precision="float32"),
+            machine=Machine(kernels=kernels, device="cpu" if kernels == "auto" else DEVICE, precision="float32"),
             weights=method.weights,
         )
 

@@ -20,6 +20,7 @@ OPERATORS = (
     "prompt_loss",
 )
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+needs_a_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="there is no GPU")
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
 both_backends = pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=needs_triton)])
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]

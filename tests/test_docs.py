@@ -68,12 +68,12 @@ def run_commands(command, shapes, weights, tmp_path, monkeypatch):
     return run
 
 
-def test_the_readme(run_commands):
+def test_the_readmes_commands_train_predict_and_plan(run_commands):
     assert len(run_commands("README.md")) == 3
     assert Path("found/detections.json").exists()
 
 
-def test_the_adapting_page(run_commands):
+def test_the_adapting_pages_commands_and_its_technique_train(run_commands):
     assert "AP50" in run_commands("docs/adapting.md")[3]
     assert all(Path(out, "model.safetensors").exists() for out in ("continued", "adapted", "helped"))
     run_examples("docs/adapting.md")
@@ -81,7 +81,7 @@ def test_the_adapting_page(run_commands):
     assert not plain.equal(matched)
 
 
-def test_the_assessing_page(run_commands):
+def test_the_assessing_pages_commands_give_a_verdict_and_images_to_label(run_commands):
     for seed, out in enumerate(("run", "other-run")):
         daod.train("labelled", out=out, method="source-only", seed=seed)
     alone, compared = run_commands("docs/assessing.md")
@@ -89,17 +89,17 @@ def test_the_assessing_page(run_commands):
     assert len(json.loads(compared)["label_next"]) == 6
 
 
-def test_the_training_page(run_commands):
+def test_the_training_pages_changed_setting_reaches_the_run(run_commands):
     settings, _ = run_commands("docs/training.md")
     assert json.loads(settings)["stages.teacher.distillation.weight"] == 1
     assert '"stages.teacher.distillation.weight": 2' in Path("tuned/run.json").read_text()
 
 
-def test_the_reproducing_page(run_commands):
+def test_the_reproducing_pages_commands_plan_and_run(run_commands):
     assert ["are left" in out for out in run_commands("docs/reproducing.md")] == [True, True, False]
 
 
-def test_the_kernels_page(monkeypatch):
+def test_the_kernels_pages_examples_give_their_stated_shapes(monkeypatch):
     monkeypatch.setattr(torchvision.ops.poolers, "roi_align", None)
     names = run_examples("docs/kernels.md")
     assert (names["pooled"].shape, names["logits"].shape) == ((2, 64, 7, 7), (4, 2, 9))
@@ -107,7 +107,7 @@ def test_the_kernels_page(monkeypatch):
     assert torchvision.ops.poolers.roi_align is daod_kernels.roi_align
 
 
-def test_the_data_page(run_commands, tmp_path, monkeypatch):
+def test_the_data_pages_example_scores_a_known_case(run_commands, tmp_path, monkeypatch):
     daod.train("labelled", out="run", method="source-only")
     trees.write(tmp_path / "detections.json", "[]")
     assert len(run_commands("docs/data.md")) == 3

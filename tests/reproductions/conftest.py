@@ -26,7 +26,13 @@ def compare(command, weights, tmp_path, monkeypatch):
 
 @pytest.fixture
 def own_data(shapes):
-    return [*(part for name, path in shapes.items() for part in (f"--{name}", path)), "--scale", "demo"]
+    return [
+        *(part for name, path in shapes.items() for part in (f"--{name}", path)),
+        "--scale",
+        "demo",
+        "--device",
+        "cpu",
+    ]
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ from daod.techniques.distillation import Distillation
 from daod.techniques.prototypes import Prototypes
 from daod.training.run import Run
 from daod.training.stage import Technique, TechniqueSettings
+from tests.kernel_checks import needs_a_gpu
 
-needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs need a GPU")
 STEPS = 24
 # Each method, and the network that it trains.
 METHODS = {
@@ -68,7 +68,7 @@ def losses_by_stage(weights, shapes, tmp_path):
             target=open_dataset(shapes["target"]),
             seed=0,
             folder=tmp_path / str(cuda_graphs),
-            machine=Machine(precision="float32", no_cuda_graphs=not cuda_graphs, workers=1),
+            machine=Machine(device="cuda", precision="float32", no_cuda_graphs=not cuda_graphs, workers=1),
             weights=weights[network],
             batches_per_step=batches,
         )
