@@ -24,7 +24,8 @@ def left_out(
     """The files that `builder` did not use, by the reason."""
     used = {*builder.used_files, *builder.records, *(record.label_file for record in builder.records.values())}
     elsewhere = {file for subset in [*chosen, *others] for file in subset.files or [subset.place]}
-    unread_index = any(subset.files is None for subset in others)  # it would take as long again to know its images
+    # Parsing another split's label file only to list its images is too slow, so unused images are taken to be its.
+    unread_index = any(subset.files is None for subset in others)
     found = {PREDICTED: inventory.predicted_files} if inventory.predicted_files else {}
     for file in inventory.files or sorted(elsewhere):
         if file in used:
@@ -52,7 +53,7 @@ def named_as_held_out(inventory: Inventory, files: dict[str, list[str]]) -> list
 
 
 def warnings_of(files: dict[str, list[str]], *, labels_missing: bool) -> list[str]:
-    """A line for the images and one for the labels that no split has. `labels_missing` says that none were found."""
+    """Warnings about images and label files that belong to no split. `labels_missing` means an unlabelled set."""
     lines = []
     if images := files.get(UNUSED_IMAGES):
         lines.append(f"Left out {counted(len(images), 'image')} that no label or list covers: {examples(images)}")

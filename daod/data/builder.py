@@ -30,7 +30,7 @@ class ImageRecord:
     rows: list[Sequence[float]] = field(default_factory=list)
     """Each is x1, y1, x2, y2, label, kind."""
     areas: list[float] | None = None
-    """Only COCO has them, and only its boxes are kept past the image's border, as pycocotools keeps them."""
+    """Each box's area, which only COCO states. If it is set, boxes are not clipped to the image, as in pycocotools."""
     relative: bool = False
     """Whether the corners are fractions of the image's size."""
     scene: str | None = None
@@ -38,14 +38,17 @@ class ImageRecord:
     """Whether there is no image file to open."""
 
     def state_size(self, width: object, height: object) -> None:
-        """Tools write zeros, or nothing, for a size that they do not know."""
+        """Record the size that the label file states. Tools write zeros, or nothing, for an unknown size."""
         sides = [round(float(str(side or "").strip() or 0)) for side in (width, height)]
         self.size = (sides[0], sides[1]) if all(sides) else None
 
 
 @dataclass(slots=True)
 class FaultRecorder:
-    """Turns the error that a faulty label causes into a problem. It is a class since every box enters one."""
+    """Records the error that a faulty label raises as a problem.
+
+    It is entered once for every box, and a class costs less than a `contextmanager` generator.
+    """
 
     problems: list[str]
     place: object
@@ -104,7 +107,7 @@ class DatasetBuilder:
         return record
 
     def add_listed(self, id: int | str, written: str, image: str | None, label_file: str) -> ImageRecord:
-        """Add an image that the label file of a whole set names as `written`, and that was found at `image` or not."""
+        """Add an image that a set's label file names as `written`. `image` is its path, or None if it was not found."""
         earlier = self.records.get(image or "")
         if image and not (earlier and earlier.label_file == label_file):
             return self.add(ImageRecord(id, image, label_file))
@@ -118,7 +121,7 @@ class DatasetBuilder:
         return FaultRecorder(self.problems, place)
 
     def _examine_images(self) -> dict[str, ImageFacts]:
-        """The facts of each image that must be opened and can be."""
+        """Open the images that need it, and return their facts. An unreadable one is recorded as a problem."""
         records = self.records.values()
         wanted = [record.image for record in records if not record.absent and (self.pixels or not record.size)]
         results = dict(zip(wanted, cached_map(examine, wanted, "Checking images"), strict=True))
@@ -126,8 +129,9 @@ class DatasetBuilder:
         return {image: ImageFacts(*result) for image, result in results.items() if not isinstance(result, DaodError)}
 
     def _checked_facts(self) -> list[ImageFacts]:
-        """One for each record. An image that was not opened has its stated size, if any, and no digest."""
-        examined, found = self._examine_images(), []
+        """Each record's image facts, checked against its stated size. An unopened image has that size and no digest."""
+        examined = self._examine_images()
+        found = []
         for record in self.records.values():
             facts = examined.get(record.image) or ImageFacts(*(record.size or (0, 0)))
             if record.size and record.size != (facts.width, facts.height):
@@ -150,7 +154,7 @@ class DatasetBuilder:
             )
 
     def _boxes(self, owner: np.ndarray, corners: np.ndarray, facts: list[ImageFacts]) -> tuple[np.ndarray, np.ndarray]:
-        """Each box in pixels, and whether it has an area inside its image, which is number `owner`."""
+        """Each box in pixels, and whether it has any area inside its image. `owner` holds each box's image index."""
         records = list(self.records.values())
         sizes = np.array([(image.width, image.height) * 2 for image in facts], float).reshape(-1, 4)[owner]
         relative = np.array([record.relative for record in records], bool)[owner, None]
@@ -164,7 +168,8 @@ class DatasetBuilder:
         return np.where(unclipped, stated, clipped), keep
 
     def _samples(self, final_labels: np.ndarray) -> list[Sample]:
-        records, facts = list(self.records.values()), self._checked_facts()
+        records = list(self.records.values())
+        facts = self._checked_facts()
         owner = np.repeat(np.arange(len(records)), [len(record.rows) for record in records])
         values = itertools.chain.from_iterable(row for record in records for row in record.rows)
         rows = np.fromiter(values, float, 6 * len(owner)).reshape(-1, 6)
@@ -173,7 +178,8 @@ class DatasetBuilder:
         if len(areas) != len(rows):
             areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
         boxes, areas = boxes[keep], areas[keep]
-        labels, kinds = final_labels[rows[keep, 4].astype(int)], rows[keep, 5].astype(np.uint8)
+        labels = final_labels[rows[keep, 4].astype(int)]
+        kinds = rows[keep, 5].astype(np.uint8)
         bounds = np.searchsorted(owner[keep], np.arange(len(records) + 1)).tolist()
         return [
             Sample(
@@ -196,7 +202,7 @@ class DatasetBuilder:
         if self._repeated:
             count = counted(len(set(self._repeated)), "image")
             self.warnings.append(f"{path}: names {count} more than once, such as {self._repeated[0]}; each counts once")
-        # Labels follow the names' order, and so not the order in which files happen to mention them.
+        # Classes are numbered alphabetically, so that the order in which the files mention them does not matter.
         order = sorted(range(len(self.classes)), key=lambda label: name_key(self.classes[label]))
         final_labels = np.append(np.argsort(order), EVERY_CLASS).astype(np.int64)
         samples = self._samples(final_labels)
@@ -223,7 +229,7 @@ class Subset:
     """The file or folder by which a user can name it."""
     read: Callable[[DatasetBuilder], None]
     files: Collection[str] | None = None
-    """Its images and label files, unless it takes reading to know them."""
+    """Its images and label files. None if they are only known once its label file has been parsed."""
     declared: bool = False
     """Whether the set's own index gives the split, and not just a folder's name."""
     absent: bool = False

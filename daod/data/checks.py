@@ -16,7 +16,7 @@ def listed(lines: Sequence[str]) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """Such as `1 box` or `1,200 boxes`."""
+    """A count with its noun, such as `1 box` or `1,200 boxes`."""
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith(("s", "x")) else "s")
 
 
@@ -26,7 +26,7 @@ def examples(files: Sequence[str]) -> str:
 
 
 def _contents(dataset: Dataset) -> list[str]:
-    """The numbers of images and of videos, and for a target of the frames that were kept."""
+    """Phrases that count the set's images and videos, and the frames that were kept of a target's videos."""
     of_videos = [sample.video for sample in dataset.samples if sample.video]
     images = counted(len(dataset) - len(of_videos), "image")
     if not of_videos:

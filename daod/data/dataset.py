@@ -57,13 +57,14 @@ class Sample:
     boxes: np.ndarray = field(default_factory=lambda: np.zeros((0, 4)))
     labels: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     kinds: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint8))
-    areas: np.ndarray | None = None  # COCO's own, which its size ranges go by
+    areas: np.ndarray | None = None  # as a COCO file states them; they decide what is small, medium or large
     digest: str = ""  # of the image file's bytes
     scene: str | None = None  # shared by images that show the same thing, such as one street at three levels of fog
     proposals: np.ndarray | None = None  # `[N, 4]`, best first, which a detector takes in place of its own
     video: Path | None = None  # the video that `path` is a frame of; for `predict`, `path` is that video itself
 
     def keeping(self, keep: np.ndarray, labels: np.ndarray, kinds: np.ndarray) -> Sample:
+        """A copy with these `labels` and `kinds`, and only the boxes where `keep` is true."""
         areas = None if self.areas is None else self.areas[keep]
         return dataclasses.replace(self, boxes=self.boxes[keep], labels=labels[keep], kinds=kinds[keep], areas=areas)
 
@@ -110,7 +111,7 @@ class Dataset:
         return len(self.samples)
 
     def boxes(self) -> Boxes:
-        samples = [*self.samples, Sample(0, self.path, 0, 0)]  # the empty one gives the types
+        samples = [*self.samples, Sample(0, self.path, 0, 0)]  # the empty one sets the dtypes if there is no other
         images = np.repeat(np.arange(len(samples)), [len(sample.labels) for sample in samples])
         return Boxes(images, *map(np.concatenate, zip(*((s.boxes, s.labels, s.kinds) for s in samples), strict=True)))
 
@@ -141,7 +142,7 @@ class Dataset:
         return dataclasses.replace(self, samples=samples)
 
     def for_training(self, classes: Sequence[str] | None = None) -> Dataset:
-        """With labels for `classes`, each of which must have a box; by default, for all classes that have one."""
+        """The set, relabelled for `classes`, each of which must have a box. The default is all that have one."""
         held = [name for name, count in self.counts().items() if count]
         if not held:
             raise DaodError(f"{self.path}: has no labelled box to learn from")
@@ -153,7 +154,7 @@ class Dataset:
         return chosen
 
     def for_testing(self, classes: Sequence[str]) -> Dataset:
-        """With labels for `classes`, at least one of which must have a box."""
+        """The set, relabelled for `classes`, at least one of which must have a box."""
         held = [name for name, count in self.counts().items() if count]
         wanted = set(map(name_key, classes))
         others = [name for name in held if name_key(name) not in wanted]
@@ -165,7 +166,7 @@ class Dataset:
         return dataclasses.replace(self.with_classes(classes), unscored_classes=(*self.unscored_classes, *others))
 
     def unlabelled(self) -> Dataset:
-        """The images alone, in an order that no label file has a say in."""
+        """The images without their labels, sorted by path, so that label files cannot affect the order."""
         # Frames come last, so that the order does not depend on where the cache lies.
         ordered = enumerate(sorted(self.samples, key=lambda sample: (sample.video is not None, sample.path)), 1)
         samples = [
@@ -176,7 +177,7 @@ class Dataset:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with any pixel, box or class, and not with where the files lie."""
+        """A hash of the images, boxes, classes and proposals. It does not depend on the files' paths."""
         digest = hashlib.sha256(repr(self.classes).encode())
         for s in self.samples:
             digest.update(b"".join([s.digest.encode(), s.boxes.tobytes(), s.labels.tobytes(), s.kinds.tobytes()]))
@@ -220,7 +221,7 @@ def median_size(dataset: Dataset) -> tuple[int, int]:
 
 
 def spread_places(total: int, count: int) -> list[int]:
-    """At most `count` of `total` places, evenly spaced from the first to the last."""
+    """At most `count` indices below `total`, evenly spaced from the first to the last."""
     return np.linspace(0, total - 1, min(count, total)).astype(int).tolist()
 
 

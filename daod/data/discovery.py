@@ -20,7 +20,7 @@ BY_FOLDER = {("labels", ".txt"): "yolo", ("label_2", ".txt"): "kitti", ("annotat
 
 
 def _labels_by_format(inventory: Inventory, files: Iterable[str]) -> dict[str, list[str]]:
-    """The files of one folder and suffix have the format of the first that shows one.
+    """Group label files by format. Files of one folder and suffix share that of the first recognisable one.
 
     So a broken or empty label file is still read, and its fault reported.
     """
@@ -32,7 +32,8 @@ def _labels_by_format(inventory: Inventory, files: Iterable[str]) -> dict[str, l
     for (folder, ending), group in groups.items():
         shown = (kind for kind in map(label_kind, group) if kind in image_sets.FORMATS)
         usual = (BY_FOLDER.get((part, ending)) for part in inventory.below_root(folder).lower().split("/")[-2:])
-        kind, by_folder = next(shown, None), next(filter(None, usual), None)
+        kind = next(shown, None)
+        by_folder = next(filter(None, usual), None)
         if kind is None or (kind, by_folder) == ("yolo", "kitti"):  # KITTI's classes can be numbers too
             kind = by_folder
         if kind:
@@ -41,7 +42,7 @@ def _labels_by_format(inventory: Inventory, files: Iterable[str]) -> dict[str, l
 
 
 def _image_sets(inventory: Inventory, images: Sequence[str], files: Iterable[str]) -> list[ImageSet]:
-    """One for each format among `files`.
+    """Pair `images` with their label files, and return an image set for each format among `files`.
 
     A file without an image is an orphan only if it holds labels and lies among those that have images. Others, such
     as a copy in `labels_old`, are reported as left out.
@@ -61,7 +62,7 @@ def _image_sets(inventory: Inventory, images: Sequence[str], files: Iterable[str
 
 
 def _index_subsets(inventory: Inventory, settings: Settings) -> list[Subset]:
-    """An index can name images outside the inventory, so their labels are looked for wherever they lead."""
+    """The splits of a YOLO index. It can name images outside the inventory, whose labels are found too."""
     unlabelled = ImageSet(inventory)
     listed = (file for key in settings.splits for file in index_subset(unlabelled, settings, key).files or ())
     images = list(dict.fromkeys([*filter(is_image, listed), *inventory.images]))
@@ -71,13 +72,14 @@ def _index_subsets(inventory: Inventory, settings: Settings) -> list[Subset]:
         [*inventory.other_files, *(file for folder in folders for file in inventory.files_in(folder))]
     )
     found = _image_sets(inventory, images, (file for file in files if suffix(file) == ".txt"))
-    image_set = next((found for found in found if found.format == "yolo"), unlabelled)
+    image_set = next((one for one in found if one.format == "yolo"), unlabelled)
     return [index_subset(image_set, settings, key) for key in settings.splits]
 
 
 def _indexes(inventory: Inventory) -> list[Settings]:
-    """Those that name splits. One inside the folder of another belongs to some tool's output, and is passed over."""
-    finder, found = SettingsFinder(inventory), list[Settings]()
+    """The YOLO indexes that name splits. One below the folder of another is some tool's output, and is skipped."""
+    finder = SettingsFinder(inventory)
+    found: list[Settings] = []
     for folder in sorted({parent(file) for file in inventory.other_files if suffix(file) in INDEX_SUFFIXES}):
         if not any(is_within(folder, parent(index.file)) for index in found):
             found += [index for index in finder.indexes_in(folder) if index.splits]
@@ -85,7 +87,7 @@ def _indexes(inventory: Inventory) -> list[Settings]:
 
 
 def _labels_outside(inventory: Inventory) -> list[ImageSet]:
-    """Where the path is a folder such as `images/train`, its labels lie beside it."""
+    """The labels of a root such as `images/train`, which lie outside it, in a folder such as `labels/train`."""
     files = [file for folder in label_folders(inventory, inventory.root) for file in inventory.walk(folder)]
     return [found for found in _image_sets(inventory, inventory.images, files) if found.pairs.labels]
 

@@ -31,11 +31,12 @@ def _stamp(path: str) -> str | None:
 
 
 def cached_map(work: Callable[[str], Any], paths: Sequence[str], title: str) -> list[Any]:
-    """`work` on each file, in threads. A file's result is JSON data, or the DaodError that it raised."""
+    """Apply `work` to each file, in threads. A file's result is JSON data, or the DaodError that it raised."""
     if not paths:
         return []
     key = hashlib.sha256(os.fsencode(f"{VERSION} {work.__name__} {Path(paths[0]).parent}")).hexdigest()[:32]
-    store, known = cache_folder() / f"{key}.json", {}
+    store = cache_folder() / f"{key}.json"
+    known = {}
     with contextlib.suppress(OSError, ValueError):
         known = json.loads(store.read_bytes())
 
@@ -53,6 +54,6 @@ def cached_map(work: Callable[[str], Any], paths: Sequence[str], title: str) -> 
                 known[name] = [stamps[name], result]
         finally:
             pool.shutdown(cancel_futures=True)
-        with contextlib.suppress(DaodError), replacing(store) as partial:  # a read-only home costs time, and no more
+        with contextlib.suppress(DaodError), replacing(store) as partial:  # a cache that cannot be written is no error
             partial.write_text(json.dumps({k: v for k, v in known.items() if not isinstance(v[1], DaodError)}))
     return [known[path][1] for path in paths]

@@ -76,29 +76,28 @@ class ImageSet:
         """Every image under `folder`. A label file that belongs with them and has no image is a problem."""
         ids = [(image, image_id(image, folder)) for image in self.inventory.images_under(folder)]
         orphans = [file for file in self.pairs.orphans if is_within(folder_key(parent(file)), folder_key(folder))]
-        return Members(ids, _without_images(orphans))
+        return Members(ids, orphan_problems(orphans))
 
-    def _usual_root(self, folder: str, names: Iterable[str]) -> str | None:
+    def _ancestor_named(self, folder: str, names: Iterable[str]) -> str | None:
         inside = (above for above in ancestors(folder) if is_within(above, self.inventory.root))
         return next((above for above in inside if name(above).lower() in names), None)
 
     def _labelled_roots(self) -> set[str]:
-        """The folders that are about labelled images, so that an image in them without a label file has no object."""
+        """The folders that hold the labelled images. An image in them without a label file is a background image."""
         roots = set()
         for images, labels in {(parent(image), parent(label)) for image, label in self.pairs.labels.items()}:
             roots.add(
-                self._usual_root(images, IMAGE_FOLDERS) or max(branch(images, labels), self.inventory.root, key=len)
+                self._ancestor_named(images, IMAGE_FOLDERS) or max(branch(images, labels), self.inventory.root, key=len)
             )
         in_splits = all(split_folder(self.inventory.below_root(root))[0] for root in roots)
-        if (
-            in_splits and self.format != "kitti"
-        ):  # another split may have no labels, but KITTI's `testing` is no test set
+        # A split without any label file still belongs to the set, except KITTI's `testing`, whose labels are withheld.
+        if in_splits and self.format != "kitti":
             for folder in self.inventory.folders:
                 if split_named(folder_key(self.inventory.below_root(folder))):
-                    roots.add(self._usual_root(folder, IMAGE_FOLDERS) or self._plain_split(folder))
+                    roots.add(self._ancestor_named(folder, IMAGE_FOLDERS) or self._image_folder_of(folder))
         return roots
 
-    def _plain_split(self, folder: str) -> str:
+    def _image_folder_of(self, folder: str) -> str:
         """A split's folder, unless that keeps its images in a folder of their own."""
         return self.inventory.subfolder(folder, *IMAGE_FOLDERS) or folder
 
@@ -107,7 +106,7 @@ class ImageSet:
         """For each folder with images of the set, the folder that their ids are relative to."""
         folders = list(dict.fromkeys(map(parent, self.inventory.images)))
         if self.format == UNLABELLED:
-            roots = set(filter(None, (self._usual_root(folder, PUBLISHERS_FOLDERS) for folder in folders)))
+            roots = set(filter(None, (self._ancestor_named(folder, PUBLISHERS_FOLDERS) for folder in folders)))
             roots = roots or {self.inventory.root}
         else:
             roots = self._labelled_roots()
@@ -128,27 +127,30 @@ class ImageSet:
         return found
 
     def subsets_by_folder(self) -> list[Subset]:
-        """One for each split that some folder is named for, and one for all other images."""
+        """A subset for each split that a folder is named after, and one more for all other images."""
         members: dict[str | None, Members] = defaultdict(Members)
         places: dict[str | None, set[str]] = defaultdict(set)
         split_places = self._split_places()
         all_in_splits = all(split for split, _ in split_places.values())
         for image, (split, relative) in split_places.items():
-            place, root = f"{self.inventory.root}/{relative}" if split else parent(image), self.roots[parent(image)]
+            place = f"{self.inventory.root}/{relative}" if split else parent(image)
+            root = self.roots[parent(image)]
             if all_in_splits and len(place) > len(root) and is_within(image, place):
                 root = place
             members[split].ids.append((image, image_id(image, root)))
             places[split].add(place)
         if not members and self.pairs.orphans:
-            members[None], places[None] = Members(), {self.inventory.root}
+            members[None] = Members()
+            places[None] = {self.inventory.root}
         for file in self.pairs.orphans:
             split = split_folder(self.inventory.below_root(parent(file)))[0]
             for affected in [members[split]] if split and split in members else members.values():
-                affected.problems += _without_images([file])
+                affected.problems += orphan_problems([file])
         return [
             self.subset(split, commonpath(list(places[split])), members[split], declared=False) for split in members
         ]
 
 
-def _without_images(label_files: Iterable[str]) -> list[str]:
+def orphan_problems(label_files: Iterable[str]) -> list[str]:
+    """A message for each of these label files, which have no image."""
     return [f"{file}: has no image" for file in label_files]

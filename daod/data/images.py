@@ -26,6 +26,7 @@ UNDECODED_FORMATS = ("BUFR", "GRIB", "HDF5", "MPEG")
 """Pillow recognises these, and cannot decode them."""
 DEEP_COLOUR = re.compile("RGB[AX]?;16[BLN]")
 OUTLIER_PERCENT = 0.5
+SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
 
@@ -81,12 +82,8 @@ def _opened(path: str | PathLike[str]) -> Iterator[Image.Image]:
 
 
 def _upright_size(image: Image.Image, exif: Image.Exif) -> tuple[int, int]:
-    turned = image.format != "TIFF" and exif.get(ExifTags.Base.Orientation) in (
-        5,
-        6,
-        7,
-        8,
-    )  # Pillow turns a TIFF itself
+    # Pillow turns a TIFF itself.
+    turned = image.format != "TIFF" and exif.get(ExifTags.Base.Orientation) in SIDEWAYS_ORIENTATIONS
     return (image.height, image.width) if turned else image.size
 
 
@@ -102,14 +99,15 @@ def examine(path: str) -> ImageFacts:
         width, height = _upright_size(image, image.getexif())
         image.draft(None, (1, 1))  # a JPEG is read to its end, at an eighth of the size
         image.load()
-        several_frames = image.format not in ("MPO", "PSD") and getattr(image, "is_animated", False)  # not previews
+        # The further frames of an MPO are previews, and those of a PSD are layers.
+        several_frames = image.format not in ("MPO", "PSD") and getattr(image, "is_animated", False)
         with open(path, "rb", buffering=0) as file:
             digest = hashlib.sha256(file.read()).hexdigest()[:16]
     return ImageFacts(width, height, digest, several_frames)
 
 
 def stretched(values: np.ndarray) -> np.ndarray:
-    """Bytes that span the image's own range, since a sensor seldom uses more than a little of its type's.
+    """Rescale `values` to uint8 over their own range, since a sensor seldom uses much of its type's range.
 
     Dead and hot pixels do not set the range: those are the few that lie further from the rest than the rest span.
     """
@@ -129,7 +127,10 @@ def stretched(values: np.ndarray) -> np.ndarray:
 
 
 def _low_bytes(image: Image.Image) -> Image.Image | None:
-    """Of 16-bit colour, Pillow keeps each value's high byte. Told the opposite byte order, it keeps the low one."""
+    """The low bytes of a 16-bit colour image, or None for any other image.
+
+    Pillow keeps only each value's high byte. Decoding the file again with the opposite byte order gives the low one.
+    """
     tiles = getattr(image, "tile", None) or []
     modes = [tile.args[0] if isinstance(tile.args, tuple) and tile.args else tile.args for tile in tiles]
     if not modes or not DEEP_COLOUR.fullmatch(mode := str(modes[0])) or not getattr(image, "filename", ""):
@@ -156,7 +157,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
 
 
 def read_image(path: str | PathLike[str]) -> Image.Image:
-    """An image file as a model sees it, which is also what an exported model takes. Raises DaodError if it is none."""
+    """An image file as a model sees it, which is also what an exported model takes. Raises DaodError if unreadable."""
     with _opened(path) as image:
         return to_rgb(image)
 

@@ -36,7 +36,7 @@ def stem(path: str) -> str:
 
 
 def suffix(path: str) -> str:
-    """In lower case, with its dot."""
+    """The file's extension, in lower case and with its dot."""
     return "." + path.rpartition(".")[2].lower()
 
 
@@ -56,7 +56,7 @@ def ancestors(path: str) -> Iterator[str]:
 
 
 class Inventory:
-    """Lists each folder once. `files` are those under `root`, each of which a reading must account for."""
+    """A cached listing of the files under `root`. Reading a set must use or report each of its `files`."""
 
     def __init__(self, root: str, *, whole: bool = True) -> None:
         """Without `whole`, the user has named one file in `root`, and whatever else lies there is no part of it."""
@@ -115,7 +115,7 @@ class Inventory:
         folders = [f"{out}/{folder}" for out in sorted(outs) for folder in (*PREDICTION_FOLDERS.values(), LABEL_NEXT)]
         files = [path for folder in folders for path in self.walk(folder)]
         written = set(files)
-        # A user's own folder of that name is the only one with images or videos.
+        # If no image or video lies outside these folders, they are the user's own, and only share the name.
         others = (path for path in self._every_file if path not in written)
         return files if any(is_image(path) or is_video(path) for path in others) else []
 
@@ -145,7 +145,7 @@ class Inventory:
         return sorted(set(found))
 
     def below_root(self, path: str) -> str:
-        """The part of `path` that the data set chose, and not its user: all of it, if it lies elsewhere."""
+        """`path` relative to `root`, so that folders above the set cannot name a split. Other paths stay whole."""
         return path[len(self.root) + 1 :] if is_within(path, self.root) else path
 
     def as_listed(self, path: str) -> str:

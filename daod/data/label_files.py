@@ -48,7 +48,7 @@ def read_xml(path: Path | str) -> Element:
 
 
 def read_yaml(path: Path | str) -> Any:
-    """Every scalar stays text, so that a class named `no` does."""
+    """Parse YAML with every scalar as a string, so that a class named `no` does not become False."""
     return _parse(path, "YAML", lambda content: yaml.load(content, yaml.BaseLoader))
 
 
@@ -59,7 +59,7 @@ def read_lines(path: Path | str) -> list[tuple[int, str]]:
 
 
 def numbers(values: Iterable[Any]) -> list[float]:
-    """Raises ValueError unless all are finite numbers."""
+    """The values as floats. Raises ValueError unless all are finite numbers."""
     found = [float(value) for value in values]
     if not math.isfinite(sum(found)):
         raise ValueError(f"{found} is not finite")

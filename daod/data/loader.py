@@ -20,7 +20,7 @@ VIDEO_ROLES = "a video has no labels, so it serves only as a target and for `dao
 
 
 def collect(subsets: Sequence[Subset], builder: DatasetBuilder) -> DatasetBuilder:
-    """Read on past every fault, and leave them all in the builder's `problems`."""
+    """Read `subsets` into `builder`. A fault does not stop the reading, and is added to the builder's `problems`."""
     for subset in subsets:
         with builder.recording_faults(subset.place):
             subset.read(builder)
@@ -36,7 +36,8 @@ def finish(
     dataset = with_videos(dataset, videos, as_frames=role == "target")
     if not dataset.samples and not dataset.problems:
         raise DaodError(f"{path}: holds no images, and no labels in a known format")
-    renamed, known = builder.options.renamed(), set(map(name_key, dataset.classes))
+    renamed = builder.options.renamed()
+    known = set(map(name_key, dataset.classes))
     splits = dict.fromkeys(subset.split or "" for subset in subsets)
     dataset = dataclasses.replace(
         dataset,
@@ -48,7 +49,7 @@ def finish(
     return dataset.with_classes(rename=renamed) if renamed else dataset
 
 
-def _accounted(dataset: Dataset, files: dict[str, list[str]], *, wants_labels: bool) -> Dataset:
+def _with_left_out(dataset: Dataset, files: dict[str, list[str]], *, wants_labels: bool) -> Dataset:
     lines = accounting.warnings_of(files, labels_missing=wants_labels and dataset.format == UNLABELLED)
     return dataclasses.replace(dataset, left_out=files, warnings=[*dataset.warnings, *lines])
 
@@ -82,11 +83,11 @@ def _read_labelled(
                 f"{path}: has a train split and no val or test split that can be read, though it also holds "
                 f"{signs[0]}; name the split to score"
             )
-    return _accounted(finish(path, builder, chosen, role), files, wants_labels=True)
+    return _with_left_out(finish(path, builder, chosen, role), files, wants_labels=True)
 
 
 def _subsets_if_any(inventory: Inventory) -> list[Subset]:
-    """For the roles in which no label file may stop the reading."""
+    """The folder's splits, or none if finding them fails. It serves the roles that need no labels."""
     with contextlib.suppress(DaodError):
         return discovery.folder_subsets(inventory)
     return []
@@ -114,7 +115,7 @@ def _read_target(path: Path, inventory: Inventory, options: ReadOptions) -> Data
     videos = selection.training_videos(inventory, chosen)
     builder.used_files.update(videos)
     files = accounting.left_out(inventory, builder, chosen, others)
-    return _accounted(finish(path, builder, chosen, "target", videos), files, wants_labels=False)
+    return _with_left_out(finish(path, builder, chosen, "target", videos), files, wants_labels=False)
 
 
 def _read_for_prediction(path: Path, inventory: Inventory, options: ReadOptions) -> Dataset:
@@ -128,11 +129,11 @@ def _read_for_prediction(path: Path, inventory: Inventory, options: ReadOptions)
         record.id = labels.records.get(image, record).id
     builder.used_files.update(inventory.videos)
     files = accounting.left_out(inventory, builder, subsets, [])
-    return _accounted(finish(path, builder, subsets, "predict", inventory.videos), files, wants_labels=False)
+    return _with_left_out(finish(path, builder, subsets, "predict", inventory.videos), files, wants_labels=False)
 
 
 def _read_file(path: Path, role: Role, options: ReadOptions) -> Dataset:
-    """A file that the user names is no stray, so in every role it decides the images, and its faults count."""
+    """Read a file that the user named. In every role it decides which images are read, and its faults count."""
     if is_video(path):
         if role not in ("target", "predict"):
             raise DaodError(f"{path}: {VIDEO_ROLES}")
@@ -151,12 +152,13 @@ def _read_file(path: Path, role: Role, options: ReadOptions) -> Dataset:
         labels = collect(chosen, DatasetBuilder(options, pixels=False))
         builder.classes, builder.category_ids = labels.classes, labels.category_ids
     files = accounting.left_out(inventory, builder, chosen, subsets)
-    return _accounted(finish(path, builder, chosen, role), files, wants_labels=False)
+    return _with_left_out(finish(path, builder, chosen, role), files, wants_labels=False)
 
 
 def read_dataset(path: Path | str, role: Role = "all", options: ReadOptions | None = None) -> Dataset:
     """The data set at `path`, in any known format, with what is wrong with it in its `problems`."""
-    path, options = Path(path), options or ReadOptions()
+    path = Path(path)
+    options = options or ReadOptions()
     if not path.exists():
         raise DaodError(f"{path}: no such file or folder")
     if not path.is_dir():

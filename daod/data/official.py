@@ -10,7 +10,7 @@ from pathlib import Path
 from daod.data.builder import DatasetBuilder, Subset
 from daod.data.dataset import Dataset
 from daod.data.formats import bdd100k, cityscapes
-from daod.data.image_sets import ImageSet, Members
+from daod.data.image_sets import ImageSet, Members, orphan_problems
 from daod.data.inventory import Inventory, absolute, name, parent, stem, suffix
 from daod.data.loader import collect, finish
 from daod.data.locating import ImageFinder
@@ -29,24 +29,25 @@ KITTI_AS_CITYSCAPES = ("Van=car", "Pedestrian=person", "Person_sitting=person", 
 BDD100K_AS_CITYSCAPES = ("pedestrian=person", "bike=bicycle", "motor=motorcycle")  # of both releases of its labels
 MISSTATED_SIZES = {"Clipart1k": ("681633840",)}  # github.com/naoto0804/cross-domain-detection/issues/39
 LABEL_SUFFIX = {"voc": ".xml", "kitti": ".txt"}
-DEPTH = 4
-LEAVES = re.compile("jpegimages|annotations|image_\\d|label_2|leftimg8bit|leftimg8bit_foggy|gtfine|images|labels")
+SEARCH_DEPTH = 4
+# The search for a set does not enter these, which hold many files and no other set.
+DATA_FOLDERS = re.compile("jpegimages|annotations|image_\\d|label_2|leftimg8bit|leftimg8bit_foggy|gtfine|images|labels")
 
 
 Locator = Callable[[Inventory, str], list[Subset]]
 """Finds one split of a set under the inventory's root. It gives nothing if the set is not there."""
 
 
-def _below(inventory: Inventory, folder: str, depth: int = DEPTH) -> Iterator[str]:
-    inside = inventory.subfolders(folder) if depth and not LEAVES.fullmatch(name(folder).lower()) else []
+def _folders_below(inventory: Inventory, folder: str, depth: int = SEARCH_DEPTH) -> Iterator[str]:
+    inside = inventory.subfolders(folder) if depth and not DATA_FOLDERS.fullmatch(name(folder).lower()) else []
     yield from inside
     for inner in inside:
-        yield from _below(inventory, inner, depth - 1)
+        yield from _folders_below(inventory, inner, depth - 1)
 
 
 def _folder(inventory: Inventory, pattern: str) -> str | None:
     """The shallowest folder under the root whose relative path ends in `pattern`."""
-    folders = _below(inventory, inventory.root)
+    folders = _folders_below(inventory, inventory.root)
     found = [path for path in folders if re.search(f"(^|/){pattern}$", inventory.below_root(path), re.IGNORECASE)]
     return min(found, key=lambda path: path.count("/"), default=None)
 
@@ -71,7 +72,7 @@ def _subset(format_name: str, pictures: str, labels: str, split: str, lists: Seq
             members = ListReader(ImageSet(inventory), pictures).members(lists)
         else:
             members = Members([(image, stem(image)) for image in inventory.images])
-            members.problems = [f"{file}: has no image" for file in image_set.pairs.orphans if builder.labels]
+            members.problems = orphan_problems(image_set.pairs.orphans) if builder.labels else []
         image_set.subset(split, pictures, members, declared=True).read(builder)
 
     return Subset(format_name, split, lists[0] if lists else pictures, read)
@@ -110,7 +111,9 @@ def _bdd100k_by_day(inventory: Inventory, split: str) -> list[Subset]:
     return [Subset("bdd100k", split, file, functools.partial(bdd100k.read_file, file, finder, time_of_day="daytime"))]
 
 
-def _listed(patterns: tuple[str, ...], lists: Mapping[str, tuple[str, ...]]) -> Locator:
+def _voc_by_lists(patterns: tuple[str, ...], lists: Mapping[str, tuple[str, ...]]) -> Locator:
+    """A locator for sets in VOC's layout. `patterns` match their folders, and `lists` names each split's lists."""
+
     def locate(inventory: Inventory, split: str) -> list[Subset]:
         subsets = []
         for pattern in patterns:
@@ -139,7 +142,7 @@ class OfficialSet:
     """The images for which the publisher's label file is known to state another size."""
 
     def parts(self, root: Path, split: str) -> list[Subset]:
-        """What `root` holds of a split, which is nothing if the set is missing."""
+        """The subsets under `root` that make up a split. The list is empty if the set is missing."""
         return self.locate(Inventory(absolute(root), whole=False), split)
 
     def advice(self, root: Path) -> str:
@@ -149,7 +152,10 @@ class OfficialSet:
         return f"{root}: has no {self.title} ({split}). {self.advice(root)}"
 
     def _drop_misstated_sizes(self, builder: DatasetBuilder) -> list[str]:
-        """Scaling such an image's boxes does not make them fit either, so they stay as they were published."""
+        """Forget the image sizes that the publisher states wrongly, and return a message for each.
+
+        Scaling such an image's boxes does not make them fit either, so they stay as they were published.
+        """
         corrections = []
         for record in builder.records.values():
             if record.size and stem(record.image) in self.misstated_sizes:
@@ -179,18 +185,18 @@ class OfficialSet:
     def shortfall(self, split: str, dataset: Dataset) -> str | None:
         """A message if the split does not have its official size."""
         size = self.sizes[split] * (3 if dataset.variant.get("fog") == "all" else 1)
-        return (
-            None if len(dataset) == size else f"{self.title} ({split}) has {len(dataset):,} images in place of {size:,}"
-        )
+        if len(dataset) == size:
+            return None
+        return f"{self.title} ({split}) has {len(dataset):,} images in place of {size:,}"
 
 
-def _art(title: str, size: int, lists: Mapping[str, tuple[str, ...]], classes: tuple[str, ...]) -> OfficialSet:
+def _artistic_set(title: str, size: int, lists: Mapping[str, tuple[str, ...]], classes: tuple[str, ...]) -> OfficialSet:
     folder = title[:-2].lower()
     tree = tuple(
         f"{folder}/{line}" for line in ("JPEGImages/*.jpg", "Annotations/*.xml", "ImageSets/Main/{train,test}.txt")
     )
     where = "https://github.com/naoto0804/cross-domain-detection"
-    locate = _listed((f"{folder}([12]k)?",), lists)
+    locate = _voc_by_lists((f"{folder}([12]k)?",), lists)
     return OfficialSet(title, dict.fromkeys(lists, size), classes, locate, where, tree, MISSTATED_SIZES.get(title, ()))
 
 
@@ -241,7 +247,7 @@ OFFICIAL = {
         "Pascal VOC 2007 and 2012",
         {"train": 5011 + 11540},
         PASCAL_CLASSES,
-        _listed(("VOCdevkit/VOC2007", "VOCdevkit/VOC2012"), {"train": ("trainval",)}),
+        _voc_by_lists(("VOCdevkit/VOC2007", "VOCdevkit/VOC2012"), {"train": ("trainval",)}),
         "http://host.robots.ox.ac.uk/pascal/VOC (VOCtrainval_06-Nov-2007.tar and VOCtrainval_11-May-2012.tar)",
         tuple(
             f"VOCdevkit/VOC{{2007,2012}}/{line}"
@@ -249,7 +255,7 @@ OFFICIAL = {
         ),
     ),
     # By custom, all of Clipart1k serves both as the unlabelled target and as the test set.
-    "clipart": _art("Clipart1k", 1000, dict.fromkeys(("train", "test"), ("train", "test")), PASCAL_CLASSES),
-    "watercolor": _art("Watercolor2k", 1000, _HALVES, ART_CLASSES),
-    "comic": _art("Comic2k", 1000, _HALVES, ART_CLASSES),
+    "clipart": _artistic_set("Clipart1k", 1000, dict.fromkeys(("train", "test"), ("train", "test")), PASCAL_CLASSES),
+    "watercolor": _artistic_set("Watercolor2k", 1000, _HALVES, ART_CLASSES),
+    "comic": _artistic_set("Comic2k", 1000, _HALVES, ART_CLASSES),
 }

@@ -45,7 +45,7 @@ def label_folders(inventory: Inventory, folder: str) -> list[str]:
 
 @functools.lru_cache(maxsize=1024)
 def branch(folder: str, other: str) -> str:
-    """`folder` as far as one step past where it parts from `other`: `set/xml` for `set/xml/day` and `set/jpg/day`."""
+    """The topmost ancestor of `folder` that `other` does not share: `set/xml` for `set/xml/day` and `set/jpg/day`."""
     shared = commonpath([folder, other])
     return next((above for above in ancestors(folder) if parent(above) == shared), folder)
 
@@ -67,7 +67,7 @@ def _correspond(label_folder: str, image_folder: str) -> bool:
 
 
 def _image_stem(label: str) -> str:
-    """Both `a.txt` and `a.jpg.txt` can be the label file of `a.jpg`."""
+    """The stem of the image that a label file is named after. Both `a.txt` and `a.jpg.txt` give `a`."""
     return name_key(stem(stem(label)) if is_image(stem(label)) else stem(label))
 
 
@@ -115,7 +115,7 @@ def pair(images: Sequence[str], labels: Sequence[str]) -> Pairs:
             (image for image in images if parent(image) not in settled),
             (label for label in labels if parent(label) not in occupied),
         )
-    return _decided(candidates)
+    return _as_pairs(candidates)
 
 
 def pair_by_name(images: Sequence[str], labels: Sequence[str]) -> Pairs:
@@ -123,10 +123,10 @@ def pair_by_name(images: Sequence[str], labels: Sequence[str]) -> Pairs:
     named = defaultdict(list)
     for image in images:
         named[name_key(stem(image))].append(image)
-    return _decided({label: named[_image_stem(label)] for label in labels})
+    return _as_pairs({label: named[_image_stem(label)] for label in labels})
 
 
-def _decided(candidates: dict[str, list[str]]) -> Pairs:
+def _as_pairs(candidates: dict[str, list[str]]) -> Pairs:
     pairs = Pairs()
     for label, found in candidates.items():
         if not found:

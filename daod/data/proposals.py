@@ -13,7 +13,10 @@ from daod.runtime.files import replacing
 
 
 def with_proposals(dataset: Dataset, path: Path) -> Dataset:
-    """From an `.npz` file with `[N, 4]` corners, best first, under each image's name or the end of its path."""
+    """The set with the proposals of an `.npz` file.
+
+    Each array holds `[N, 4]` corners, best first. Its key is an image's file name, or a longer ending of its path.
+    """
     samples = []
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as stored:
@@ -35,7 +38,7 @@ def with_proposals(dataset: Dataset, path: Path) -> Dataset:
 
 
 def write_proposals(path: Path, dataset: Dataset, boxes: Sequence[np.ndarray]) -> None:
-    """The file that `with_proposals` reads."""
+    """Write each image's proposals in the form that `with_proposals` reads."""
     named = {
         name.as_posix(): some.astype(np.float32) for name, some in zip(relative_names(dataset), boxes, strict=True)
     }

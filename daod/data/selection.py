@@ -17,7 +17,10 @@ def _choices(subsets: Sequence[Subset]) -> str:
 
 
 def in_one_format(path: str, subsets: Sequence[Subset], options: ReadOptions) -> list[Subset]:
-    """Formats can differ between splits. Two formats for what may be the same images are two possible readings."""
+    """The subsets in the format that the options ask for, if there are any, and otherwise all.
+
+    Formats may differ between splits. If one split may be labelled in two formats, the user is asked to choose.
+    """
     subsets = [subset for subset in subsets if subset.format == options.label_format] or list(subsets)
     labelled = {(subset.format, subset.split): subset for subset in subsets if subset.format != UNLABELLED}
     for first in labelled.values():
@@ -50,7 +53,11 @@ def choose(path: str, subsets: Sequence[Subset], role: Role) -> list[Subset]:
 
 
 def training_images(subsets: Sequence[Subset], *, declared: bool) -> list[Subset]:
-    """The training split, if all of a set is in splits; with `declared`, only if its index holds some out."""
+    """The training split of a target, or nothing if the splits are too uncertain to leave any image out.
+
+    With `declared`, the set's own index must give every split, and hold one out. Without it, every image must be in
+    some split.
+    """
     splits = {subset.split for subset in subsets if not subset.absent}
     if declared and not (all(subset.declared for subset in subsets) and splits & set(HELD_OUT)):
         return []
@@ -60,7 +67,7 @@ def training_images(subsets: Sequence[Subset], *, declared: bool) -> list[Subset
 
 
 def training_videos(inventory: Inventory, images: Sequence[Subset]) -> list[str]:
-    """The videos of a target whose chosen `images` are given: all, but those held out beside a training split."""
+    """The videos to train on. Those in a val or test folder are left out if the target also has a training split."""
     splits = {video: split_folder(inventory.below_root(parent(video)))[0] for video in inventory.videos}
     has_training_split = "train" in {*splits.values(), *(subset.split for subset in images)}
     return [video for video, split in splits.items() if not (has_training_split and split in HELD_OUT)]

@@ -29,7 +29,7 @@ def _image_folders(inventory: Inventory, file: str, split: str | None) -> list[s
 
 
 def file_subset(inventory: Inventory, file: str, kind: str) -> Subset:
-    """A folder that is named for a split says more than a word in the file's name does."""
+    """The subset that one label file holds. Its folder's name decides the split, or else a word in its own name."""
     format_name, read = FORMATS[kind]
     split = split_folder(inventory.below_root(parent(file)))[0] or split_in_name(stem(file))
     finder = ImageFinder(inventory, _image_folders(inventory, file, split), split)
@@ -38,7 +38,7 @@ def file_subset(inventory: Inventory, file: str, kind: str) -> Subset:
 
 
 def find_subsets(inventory: Inventory, kinds: Mapping[str, str | None]) -> list[Subset]:
-    """One for each such file. `kinds` says what each JSON file holds."""
+    """A subset for each COCO or BDD100K label file. `kinds` says what each JSON file holds."""
     files = {file: kind for file, kind in kinds.items() if kind and kind in FORMATS}
     with_instances = {parent(file) for file in files if name(file).startswith("instances_")}
     return [

@@ -1,4 +1,4 @@
-"""A set's own word on its splits: `data.yaml`, `obj.data`, VOC's `ImageSets`, and lists such as `train.txt`."""
+"""The files that declare a set's splits: `data.yaml`, `obj.data`, VOC's `ImageSets`, and lists such as `train.txt`."""
 
 import contextlib
 from collections import defaultdict
@@ -32,7 +32,8 @@ class ListReader:
 
     @cached_property
     def _by_id(self) -> dict[str, list[str]]:
-        found, roots = defaultdict(list), self.image_set.roots
+        found = defaultdict(list)
+        roots = self.image_set.roots
         for image in self.image_set.inventory.images:
             if parent(image) in roots and is_within(image, self.root):
                 found[name_key(image_id(image, roots[parent(image)]))].append(image)
@@ -97,7 +98,8 @@ def _candidate_lists(image_set: ImageSet, *, loose: bool) -> dict[str, list[str]
     inventory = image_set.inventory
     sets = [folder for folder in inventory.folders if name(folder).lower() == "imagesets"]
     files = [file for folder in sets for file in inventory.files_in(inventory.subfolder(folder, "Main") or folder)]
-    label_files, found = set(image_set.pairs.labels.values()), defaultdict(list)
+    label_files = set(image_set.pairs.labels.values())
+    found = defaultdict(list)
     for file in files or (inventory.other_files if loose else ()):
         if file not in label_files and suffix(file) == ".txt":
             found[parent(file)].append(file)
@@ -105,7 +107,7 @@ def _candidate_lists(image_set: ImageSet, *, loose: bool) -> dict[str, list[str]
 
 
 def listed_subsets(image_set: ImageSet, *, loose: bool) -> list[Subset]:
-    """One for each list of a split."""
+    """A subset for each list of a split's images. With `loose`, lists outside an `ImageSets` folder count too."""
     subsets = []
     for folder, candidates in _candidate_lists(image_set, loose=loose).items():
         splits = _split_files(candidates)
@@ -133,7 +135,8 @@ def index_places(inventory: Inventory, settings: Settings, key: str) -> dict[str
 
 def index_subset(image_set: ImageSet, settings: Settings, key: str) -> Subset:
     """The split under one key of a `data.yaml` or an `obj.data`."""
-    members, places = Members(), index_places(image_set.inventory, settings, key)
+    members = Members()
+    places = index_places(image_set.inventory, settings, key)
     for written, place in places.items():
         if place is None:
             found = Members(problems=[f"{settings.file}: {key} names {written}, which is absent"])

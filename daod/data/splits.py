@@ -42,7 +42,10 @@ def split_folder(relative: str, *, numbered: bool = False) -> tuple[str | None, 
 
 
 def split_folders(folders: Collection[str]) -> dict[str, tuple[str | None, str]]:
-    """`split_folder` for each of a set's folders. Numbered names count if all are splits and one is for training."""
+    """`split_folder` for each of a set's folders.
+
+    Numbered names such as `train_1` count only if that puts every folder in a split, and one of them in `train`.
+    """
     found = {folder: split_folder(folder, numbered=True) for folder in folders}
     splits = {split for split, _ in found.values()}
     if "train" in splits and None not in splits:

@@ -10,8 +10,10 @@ from daod.data.videos import Frame
 CELLS = 64  # along each side of a frame. A cell's mean has little of the sensor's noise.
 CELL_CONTRAST = 0.25  # a cell has changed if it differs by this share of the frame's standard deviation
 NOISE_LEVELS = 4  # or by this many grey levels, if that is more
-SHARE_AT_ONCE = 0.25  # of the cells must change for a frame to be kept directly after another
-SHARE_LATER = 0.002  # is enough after `SECONDS`, so that a small object before a fixed camera is seen
+# The share of the cells that must change for a frame to be kept. It falls from the first value to the second within
+# `SECONDS` of the last kept frame, so that a small object in front of a fixed camera is not missed.
+SHARE_AT_ONCE = 0.25
+SHARE_LATER = 0.002
 SECONDS = 1.0
 
 
@@ -21,7 +23,7 @@ def _cells(frame: Frame) -> np.ndarray:
 
 
 def thinned(frames: Iterable[Frame]) -> Iterator[Frame]:
-    """The frames that differ enough from the last one kept. The longer ago that was, the less is enough."""
+    """The frames that differ enough from the last one kept. The required change shrinks as that frame gets older."""
     last_cells, last_time = None, 0.0
     for frame in frames:
         cells = _cells(frame)

@@ -17,7 +17,9 @@ def with_translated_images(dataset: Dataset, folder: Path) -> Dataset:
     images = open_dataset(folder, "target").samples
     counts = Counter(name_key(image.path.stem) for image in images)
     by_name = {name: image for image in images if counts[name := name_key(image.path.stem)] == 1}
-    own_counts, samples, missing = Counter(name_key(sample.path.stem) for sample in dataset.samples), [], []
+    own_counts = Counter(name_key(sample.path.stem) for sample in dataset.samples)
+    samples = []
+    missing = []
     for sample in dataset.samples:
         name = name_key(sample.path.stem)
         found = next((by_name[name + ending] for ending in CYCLEGAN_ENDINGS if name + ending in by_name), None)

@@ -29,7 +29,7 @@ NAME_LENGTH = 40
 
 
 class KeptFrames(NamedTuple):
-    """A folder's index."""
+    """The index of a folder of cached frames, as its `frames.json` stores it."""
 
     total: int  # the video's frames
     files: list[tuple[str, int, int]]  # each kept frame's name, width and height
@@ -44,9 +44,10 @@ def _read_index(folder: Path) -> KeptFrames | None:
 
 
 def _write_frames(video: Path, folder: Path) -> KeptFrames:
-    """The index comes last, so that a folder which has one is whole."""
+    """Write a video's kept frames into `folder`. The index is written last, so a folder that has one is complete."""
     (folder / INDEX).unlink(missing_ok=True)
-    total, files = 0, []
+    total = 0
+    files = []
 
     def counting() -> Iterator[Frame]:
         nonlocal total
@@ -55,7 +56,8 @@ def _write_frames(video: Path, folder: Path) -> KeptFrames:
             yield frame
 
     for frame in thinned(counting()):
-        image, name = Image.fromarray(frame.pixels), f"{video.stem[:NAME_LENGTH]}-{frame.number:08d}.jpg"
+        image = Image.fromarray(frame.pixels)
+        name = f"{video.stem[:NAME_LENGTH]}-{frame.number:08d}.jpg"
         image.save(folder / name, quality=JPEG_QUALITY)
         files.append((name, *image.size))
     kept = KeptFrames(total, files)
@@ -86,7 +88,9 @@ def with_videos(dataset: Dataset, videos: Sequence[str], *, as_frames: bool) -> 
     if not videos:
         return dataset
     import_av(videos[0])
-    samples, problems, video_frames = list(dataset.samples), list(dataset.problems), 0
+    samples = list(dataset.samples)
+    problems = list(dataset.problems)
+    video_frames = 0
     for video, found in zip(map(Path, videos), cached_map(examine_video, videos, "Checking videos"), strict=True):
         if isinstance(found, DaodError):
             problems.append(str(found))

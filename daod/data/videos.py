@@ -32,9 +32,11 @@ DEMUXERS = {
 """The containers that FFmpeg may find in a file, whatever its suffix. None of them is a playlist."""
 VIDEO_SUFFIXES = tuple(itertools.chain(*DEMUXERS.values()))
 THIS_FILE_ALONE = {"format_whitelist": ",".join(DEMUXERS), "protocol_whitelist": "none"}
-OWN_STAMPS = {"fflags": "-genpts"}  # those that FFmpeg would make up for an AVI file can be out of order
-USUAL_RATE = 25  # frames a second, for a file that does not say
-SLACK_FRAMES, SLACK_SECONDS = 2, 0.25  # by which a whole file may end before its header says
+NO_GENPTS = {"fflags": "-genpts"}  # the timestamps that FFmpeg generates for an AVI file can be out of order
+DEFAULT_FPS = 25  # frames a second, for a file that does not say
+# An intact file may be shorter than its header states by the longer of these two.
+SLACK_FRAMES = 2
+SLACK_SECONDS = 0.25
 
 
 class VideoError(DaodError):
@@ -59,7 +61,7 @@ class VideoFacts(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """What a video's header promises."""
+    """The frame rate and the number of frames that a video's header states."""
 
     rate: float  # frames a second, on average
     frames: int  # an estimate, and 0 if there is none
@@ -85,7 +87,7 @@ def _opened(path: str | PathLike[str]) -> Iterator[Any]:
             raise VideoError(f"{path}: is not a readable video: it is empty")
         with (
             Path(path).open("rb") as file,
-            av.open(file, container_options=THIS_FILE_ALONE | OWN_STAMPS, metadata_errors="replace") as container,
+            av.open(file, container_options=THIS_FILE_ALONE | NO_GENPTS, metadata_errors="replace") as container,
         ):
             stream = container.streams.best("video")
             if stream is None or stream.codec_context is None:
@@ -97,16 +99,16 @@ def _opened(path: str | PathLike[str]) -> Iterator[Any]:
         raise VideoError(f"{path}: is not a readable video: {error.strerror}") from error
 
 
-def _rate(stream: Any) -> float:
-    return float(stream.average_rate or stream.guessed_rate or USUAL_RATE)
+def _fps(stream: Any) -> float:
+    return float(stream.average_rate or stream.guessed_rate or DEFAULT_FPS)
 
 
 def _duration(stream: Any) -> float:
     return (stream.container.duration or 0) / 1e6
 
 
-def _promised_seconds(stream: Any) -> float:
-    """The length that the header states. FFmpeg estimates that of other containers from what is left of them."""
+def _stated_seconds(stream: Any) -> float:
+    """The duration that the header states. It is 0 for containers whose duration FFmpeg only estimates."""
     demuxer = stream.container.format.name.partition(",")[0]
     if demuxer == "avi":
         return float(stream.frames * stream.time_base)
@@ -114,8 +116,10 @@ def _promised_seconds(stream: Any) -> float:
 
 
 def _decoded(path: str | PathLike[str], stream: Any) -> Iterator[Any]:
-    """PyAV's frames, as far as the first damage. FFmpeg itself would conceal that, and stop in silence at a cut."""
-    av, count, reached = import_av(path), 0, 0.0
+    """Yield PyAV's frames, and raise if the file is damaged or truncated, both of which FFmpeg would conceal."""
+    av = import_av(path)
+    count = 0
+    reached = 0.0
     try:
         for packet in stream.container.demux():  # sound too, since the stated length covers it
             if (begins := packet.dts if packet.pts is None else packet.pts) is not None:
@@ -128,8 +132,8 @@ def _decoded(path: str | PathLike[str], stream: Any) -> Iterator[Any]:
                     count += 1
     except av.FFmpegError as error:
         raise VideoError(f"{path}: is damaged at frame {count:,}: {error.strerror}") from error
-    promised = _promised_seconds(stream)
-    if promised - reached > max(SLACK_FRAMES / _rate(stream), SLACK_SECONDS):
+    promised = _stated_seconds(stream)
+    if promised - reached > max(SLACK_FRAMES / _fps(stream), SLACK_SECONDS):
         raise VideoError(f"{path}: is cut short at frame {count:,}, after {reached:.1f} of its {promised:.1f} seconds")
     if not count:
         raise VideoError(f"{path}: is not a readable video: it has no frames")
@@ -149,7 +153,7 @@ def _upright(pixels: np.ndarray, matrix: np.ndarray) -> np.ndarray:
 
 
 def _as_rgb(frame: Any, converter: Any) -> np.ndarray:
-    """Grey of more than 8 bits, as thermal cameras record it, is stretched as such an image is."""
+    """A frame as 8-bit RGB. Grey of more than 8 bits, as from a thermal camera, is stretched like a still image."""
     if frame.format.name.startswith("gray") and frame.format.components[0].bits > 8:
         return np.dstack([stretched(converter.reformat(frame, format="gray16le").to_ndarray())] * 3)
     return converter.reformat(frame, format="rgb24", src_color_range=frame.color_range).to_ndarray()
@@ -157,12 +161,13 @@ def _as_rgb(frame: Any, converter: Any) -> np.ndarray:
 
 def _timed(stream: Any, frames: Iterable[Any]) -> Iterator[tuple[float, Any]]:
     """Each frame with its time from the first. Where a stamp is missing or runs backwards, the frame rate gives it."""
-    first_stamp, time = None, -1 / _rate(stream)
+    first_timestamp = None
+    time = -1 / _fps(stream)
     for frame in frames:
         stamp = frame.best_effort_timestamp
-        first_stamp = stamp if first_stamp is None else first_stamp
-        stated = -math.inf if stamp is None else float((stamp - first_stamp) * stream.time_base)
-        time = stated if stated > time else time + 1 / _rate(stream)
+        first_timestamp = stamp if first_timestamp is None else first_timestamp
+        stated = -math.inf if stamp is None else float((stamp - first_timestamp) * stream.time_base)
+        time = stated if stated > time else time + 1 / _fps(stream)
         yield round(time, 6), frame
 
 
@@ -179,7 +184,7 @@ def read_video(path: str | PathLike[str], start: int = 0) -> Generator[Frame, No
 
 def video_timing(path: str | PathLike[str]) -> Timing:
     with _opened(path) as stream:
-        return Timing(_rate(stream), stream.frames or round(_duration(stream) * _rate(stream)))
+        return Timing(_fps(stream), stream.frames or round(_duration(stream) * _fps(stream)))
 
 
 def examine_video(path: str) -> VideoFacts:

@@ -11,15 +11,15 @@ from daod.data.locating import ImageFinder
 
 
 def _read_frame(frame: dict[str, Any], record: ImageRecord, builder: DatasetBuilder) -> None:
-    """Lanes and drivable areas have outlines and no `box2d`, and are no objects."""
-    for thing in frame.get("labels") or frame.get("objects") or ():
-        if box := thing.get("box2d"):
+    """Add a frame's boxes to `record`. Lanes and drivable areas have no `box2d`, and are skipped."""
+    for annotation in frame.get("labels") or frame.get("objects") or ():
+        if box := annotation.get("box2d"):
             x1, y1, x2, y2 = numbers(box[corner] for corner in ("x1", "y1", "x2", "y2"))
-            attributes = thing.get("attributes") or {}
+            attributes = annotation.get("attributes") or {}
             region = is_true(attributes.get("crowd")) or is_true(attributes.get("ignored"))
             # The second corner is the last pixel inside the box, as in Scalabel's own conversion to COCO.
             corners = x1, y1, x2 + 1, y2 + 1
-            record.rows.append((*corners, builder.label(thing["category"]), Kind.CROWD if region else Kind.OBJECT))
+            record.rows.append((*corners, builder.label(annotation["category"]), Kind.CROWD if region else Kind.OBJECT))
 
 
 def read_labels(records: Sequence[ImageRecord], builder: DatasetBuilder) -> None:

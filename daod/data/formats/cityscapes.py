@@ -40,7 +40,7 @@ def mask_boxes(path: str) -> list[list[int]]:
 
 
 def polygon_boxes(path: str) -> list[list[float]]:
-    """The same from the polygons, whose points are pixels."""
+    """Corners and class id of each object in a polygon file. Its points are pixel indices, so maxima gain 1."""
     boxes = []
     try:
         for found in read_json(path, MAX_IMAGE_LABEL_BYTES)["objects"]:
@@ -53,7 +53,7 @@ def polygon_boxes(path: str) -> list[list[float]]:
 
 
 def _classes(inventory: Inventory, labels: str, builder: DatasetBuilder) -> Mapping[int, str]:
-    """CVAT numbers the user's own classes by their lines in a file of colours, with the background first."""
+    """The class names by id: Cityscapes' own, or the lines of CVAT's colour file, whose first is the background."""
     for file in inventory.files_in(parent(labels)):
         if name(file) in CVAT_CLASS_FILES:
             builder.used_files.add(file)
@@ -65,7 +65,7 @@ def _classes(inventory: Inventory, labels: str, builder: DatasetBuilder) -> Mapp
 
 
 def _scene(path: str, folder: str, marker: str) -> tuple[str, str]:
-    """What an image's name has in common with its label files', and what follows the marker."""
+    """Split a file's name at `marker`, into the scene that an image shares with its labels, and the rest."""
     scene, _, ending = name_key(path[len(folder) + 1 :].rpartition(".")[0]).partition(f"_{marker.lower()}")
     return scene, ending
 
@@ -98,7 +98,8 @@ def _read(inventory: Inventory, folder: str, labels: str | None, builder: Datase
     builder.problems += [f"{file}: has no image in {folder}" for scene, file in files.items() if scene not in scenes]
     builder.problems += [f"{label_folder}/{scene}{ending}: is absent" for scene in scenes if scene not in files]
     classes = _classes(inventory, labels, builder) if masks else CLASSES
-    label_of, kind = {number: builder.label(text) for number, text in classes.items()}, int(Kind.OBJECT)
+    label_of = {number: builder.label(text) for number, text in classes.items()}
+    kind = int(Kind.OBJECT)
     found = cached_map(mask_boxes if masks else polygon_boxes, list(files.values()), "Making boxes")
     for (scene, file), boxes in zip(files.items(), found, strict=True):
         if isinstance(boxes, DaodError):
@@ -129,7 +130,7 @@ def _label_folder(inventory: Inventory, pictures: str) -> str | None:
 
 
 def find_subsets(inventory: Inventory) -> list[Subset]:
-    """Of a folder with both clear and foggy images, the clear ones."""
+    """The splits of a set in Cityscapes' layout. If it has both clear and foggy images, the clear ones are taken."""
     if name(parent(inventory.root)) in (CLEAR, FOGGY):
         return [subset(inventory, inventory.root, _label_folder(inventory, parent(inventory.root)))]
     found = [folder for folder in inventory.folders if name(folder) == CLEAR]

@@ -12,7 +12,7 @@ from daod.errors import DaodError
 OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_", "labels_")
 """How COCO and CVAT name the files that they put beside `instances_*.json`, in the same structure."""
 UNNAMED = "(no file name)"
-"""What stands for the name of an image that has none, which only scoring can do without."""
+"""The placeholder for a missing `file_name`. Only scoring allows one, since it opens no images."""
 
 Records = dict[int | str, ImageRecord | None]
 

@@ -6,7 +6,7 @@ from daod.data.builder import DatasetBuilder, ImageRecord
 from daod.data.dataset import EVERY_CLASS, Kind
 from daod.data.label_files import numbers, read_lines
 
-NUMBERS = 14  # after the class; a fifteenth is a score
+NUMERIC_COLUMNS = 14  # after the class; a fifteenth is a score
 
 
 def _is_number(text: str) -> bool:
@@ -17,8 +17,8 @@ def _is_number(text: str) -> bool:
     return True
 
 
-def _begins_the_numbers(fields: list[str]) -> bool:
-    """Whether these could be a row's numbers, which begin with a truncation up to 1 and a whole occlusion."""
+def _are_numeric_columns(fields: list[str]) -> bool:
+    """Whether these can be a row's numeric columns, starting with a truncation up to 1 and an integer occlusion."""
     return all(map(_is_number, fields)) and float(fields[0]) <= 1 and fields[1].lstrip("-").isdigit()
 
 
@@ -26,12 +26,13 @@ def _parse_row(line: str) -> tuple[str, list[float]]:
     """The class and the corners. A class can have several words, and numbers among them."""
     fields = line.split()
     words = next((index for index in range(1, len(fields)) if _is_number(fields[index])), len(fields))
-    if len(fields) - words > NUMBERS:
-        starts = (words, len(fields) - NUMBERS - 1, len(fields) - NUMBERS)  # the second is for a row with a score
-        words = next((start for start in starts if _begins_the_numbers(fields[start:])), words)
+    if len(fields) - words > NUMERIC_COLUMNS:
+        # The second start is that of a row with a score.
+        starts = (words, len(fields) - NUMERIC_COLUMNS - 1, len(fields) - NUMERIC_COLUMNS)
+        words = next((start for start in starts if _are_numeric_columns(fields[start:])), words)
     values = numbers(fields[words:])
-    if len(values) < 7 or (words > 1 and len(values) < NUMBERS):
-        raise ValueError(f"has {len(values)} numbers after its class, and a KITTI row has {NUMBERS}")
+    if len(values) < 7 or (words > 1 and len(values) < NUMERIC_COLUMNS):
+        raise ValueError(f"has {len(values)} numbers after its class, and a KITTI row has {NUMERIC_COLUMNS}")
     return " ".join(fields[:words]), values[3:7]
 
 

@@ -77,7 +77,7 @@ def _label(number: float, settings: Settings, builder: DatasetBuilder) -> int:
 
 
 def _refuse_possible_key_points(rows: list[LongRow], builder: DatasetBuilder) -> None:
-    """Polygons vary in length or in shape, so it takes the whole set to tell them from poses."""
+    """Record a problem if all long rows have one length, and most of them look like a box with key points."""
     suspects = [row for row in rows if row.looks_like_key_points]
     if len({row.length for row in rows}) == 1 and len(suspects) >= KEY_POINT_SHARE * len(rows):
         builder.problems.append(

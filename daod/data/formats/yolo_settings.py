@@ -20,7 +20,7 @@ NO_VALUE = ("", "~", "null", "none")
 
 @dataclass(frozen=True)
 class Settings:
-    """What one such file says."""
+    """The class names, task and splits that an index or a list of names gives."""
 
     file: str = ""
     names: Mapping[int, str] = field(default_factory=dict)
@@ -59,7 +59,7 @@ def _content(file: str) -> dict[str, Any]:
 
 
 def _splits(content: Mapping[str, Any]) -> dict[str, list[str]]:
-    """CVAT takes a subset's name for the key, whatever it is, so any key that names a list of images counts."""
+    """The paths under each key that names a split. CVAT allows any name, so `KEY: KEY.txt` counts as well."""
     splits = {}
     for key, value in content.items():
         values = value if isinstance(value, list) else [value]
@@ -83,7 +83,7 @@ def read_index(inventory: Inventory, file: str) -> Settings:
 
 
 def _is_index(file: str) -> bool:
-    """A file of a usual name counts even if it is broken, so that the fault is reported."""
+    """Whether a file is a YOLO index. One with a usual name counts even if broken, so that its fault is reported."""
     if name(file).lower() in USUAL_INDEXES:
         return True
     with contextlib.suppress(DaodError):
@@ -92,7 +92,7 @@ def _is_index(file: str) -> bool:
 
 
 def _label_studio_names(file: str) -> dict[int, str]:
-    """Its notes.json gives each class's number, which need not be its line in classes.txt."""
+    """The class names in Label Studio's notes.json, whose ids need not match the lines of its classes.txt."""
     with contextlib.suppress(DaodError, KeyError, TypeError, ValueError):
         return {int(row["id"]): str(row["name"]) for row in read_json(file, MAX_IMAGE_LABEL_BYTES)["categories"]}
     return {}
@@ -107,7 +107,7 @@ class SettingsFinder:
         self.chosen = chosen
 
     def indexes_in(self, folder: str) -> list[Settings]:
-        """Of several, the one with the most usual name; if none has such a name, all of them."""
+        """The folder's index with the most usual name. If none has a usual name, all of its indexes."""
         files = [file for file in self.inventory.files_in(folder) if suffix(file) in INDEX_SUFFIXES]
         usual = [file for wanted in USUAL_INDEXES for file in files if name(file).lower() == wanted]
         return [read_index(self.inventory, file) for file in usual[:1] or filter(_is_index, files)]
@@ -121,7 +121,7 @@ class SettingsFinder:
         return [Settings(file, _name_list(file), files=tuple(lists)) for file in lists]
 
     def nearest(self, folder: str) -> Settings:
-        """Looks in a folder of labels and upwards, as far as the set's root or two folders up."""
+        """The settings for a folder of labels, searched for upwards as far as the set's root or two folders up."""
         if self.chosen and self.chosen.names:
             return self.chosen
         inside = [above for above in ancestors(folder) if is_within(above, self.inventory.root)]
