@@ -16,16 +16,17 @@ NO_ACCURACY = "Stability ranks models on the same images, and is not an accuracy
 
 @dataclass(frozen=True)
 class Assessed:
-    """What a model did on a set of images."""
+    """A model's detections on a set of images, and their stability."""
 
     name: str
     classes: tuple[str, ...]
     found: list[Found]
-    """In each image as it is."""
+    """The detections in each unchanged image."""
     stability: Stability
 
 
 def assess(model: Model, name: str, images: Dataset) -> Assessed:
+    """Run the model on every view of the images, and measure how stable its detections are."""
     by_image = detections_by_view(model, images)
     plain = [views[0] for views in by_image]
     return Assessed(name, model.classes, plain, stability(by_image, len(model.classes)))
@@ -37,7 +38,7 @@ class Comparison:
 
     models: tuple[Assessed, Assessed]
     labels: tuple[list[int], list[int]]
-    """Those classes, as each model numbers them."""
+    """Each model's labels for the shared classes, in the same order."""
 
     @property
     def stabilities(self) -> list[Stability]:
@@ -63,6 +64,7 @@ class Comparison:
 
 
 def shared_labels(first: Model, second: Model) -> tuple[list[int], list[int]]:
+    """Each model's labels for the classes that both have. Raises DaodError if there are none."""
     places = earlier_places(first.classes, second.classes)
     if not places:
         raise DaodError(

@@ -19,7 +19,7 @@ from daod.scoring.results import as_xywh
 
 CANDIDATES = 10  # for each image that is chosen
 THUMBNAIL = (16, 16)
-LIKENESS_POWER = 4  # so that only nearly the same picture lowers an image's worth much
+SIMILARITY_POWER = 4  # so that only nearly the same picture lowers an image's worth much
 IMAGES = "data"
 LABEL_STUDIO_VIEW = """<View>
   <Image name="image" value="$image"/>
@@ -29,7 +29,7 @@ LABEL_STUDIO_VIEW = """<View>
 """
 
 
-def _look(sample: Sample) -> np.ndarray:
+def _thumbnail_vector(sample: Sample) -> np.ndarray:
     """A thumbnail as a unit vector, so that the product of two is their correlation."""
     cells = np.asarray(read_image(sample.path).convert("L").resize(THUMBNAIL, Image.Resampling.BOX), float).ravel()
     centred = cells - cells.mean()
@@ -37,18 +37,21 @@ def _look(sample: Sample) -> np.ndarray:
 
 
 def worth_labelling(images: Dataset, stability: Stability, count: int) -> list[int]:
-    """The places of the images with the most unstable detections. Classes count alike, and look-alikes are passed."""
+    """The indices of the `count` images with the most unstable detections.
+
+    Every class has the same weight. An image is marked down if it looks like one that has been chosen already.
+    """
     unstable = stability.weights - stability.stable
     worth = (unstable / unstable.sum(0).clip(1e-12)).sum(1)
     candidates = np.argsort(-worth, kind="stable")[: CANDIDATES * count]
-    looks = np.array([_look(images.samples[place]) for place in candidates])
-    likeness = np.zeros(len(candidates))
+    thumbnails = np.array([_thumbnail_vector(images.samples[place]) for place in candidates])
+    similarity = np.zeros(len(candidates))
     chosen: list[int] = []
     for _ in range(min(count, len(candidates))):
-        left = worth[candidates] * (1 - likeness**LIKENESS_POWER)
+        left = worth[candidates] * (1 - similarity**SIMILARITY_POWER)
         left[chosen] = -np.inf
         chosen.append(int(left.argmax()))
-        likeness = np.maximum(likeness, looks @ looks[chosen[-1]])
+        similarity = np.maximum(similarity, thumbnails @ thumbnails[chosen[-1]])
     return candidates[chosen].tolist()
 
 
@@ -76,7 +79,7 @@ def _coco(rows: Sequence[tuple[str, Sample, Found]], classes: Sequence[str]) -> 
 
 
 def _label_studio_task(name: str, sample: Sample, found: Found, classes: Sequence[str]) -> dict[str, Any]:
-    """Label Studio takes boxes in percent, and its own files by their path below its document root."""
+    """One image's task. Label Studio takes boxes in percent, and local files by paths below its document root."""
     percent = as_xywh(100 * found.boxes / ((sample.width, sample.height) * 2))
     regions = [
         {
@@ -95,7 +98,7 @@ def _label_studio_task(name: str, sample: Sample, found: Found, classes: Sequenc
 
 
 def write_for_labelling(folder: Path, rows: Sequence[tuple[str, Sample, Found]], classes: Sequence[str]) -> None:
-    """Copies of the named images, with their boxes as COCO labels and as Label Studio's predictions."""
+    """Copy the images into `folder`, and write their detections as COCO labels and as Label Studio predictions."""
     for name, sample, _ in rows:
         with replacing(folder / IMAGES / name) as partial:
             shutil.copyfile(sample.path, partial)

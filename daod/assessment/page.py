@@ -16,7 +16,10 @@ PICTURES = 12
 
 
 def equal_thresholds(first: np.ndarray, second: np.ndarray) -> list[float]:
-    """For two models' scores, thresholds that let as many through of each. So confidence alone changes no picture."""
+    """A score threshold for each model, such that both keep equally many detections.
+
+    A model then does not look better in the pictures merely because its scores are higher.
+    """
     count = max(int((scores >= SHOWN_SCORE).sum()) for scores in (first, second))
     return [
         float(np.sort(scores)[-count:].min()) if count and len(scores) else SHOWN_SCORE for scores in (first, second)
@@ -24,7 +27,7 @@ def equal_thresholds(first: np.ndarray, second: np.ndarray) -> list[float]:
 
 
 def _of_classes(found: Found, labels: list[int]) -> Found:
-    """Those of these classes, numbered by their place among them, so that a class has one colour for both models."""
+    """The detections with these labels, renumbered from 0, so that a class has the same colour for both models."""
     own = found.select(np.isin(found.labels, labels))
     return own._replace(labels=np.array([labels.index(label) for label in own.labels], int))
 

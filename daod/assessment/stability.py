@@ -17,7 +17,7 @@ SAME_OBJECT_IOU = 0.5
 WEIGHT_POWER = 3  # of a detection's score, so that the many unlikely ones count for little
 RESAMPLES = 1000
 CERTAINTY = 0.95  # the share of resampled sets of images in which a detector must lead
-LEAST_LEAD = 2.0
+LEAST_LEAD = 2.0  # in points of stability
 FEWEST_IMAGES = 8
 
 
@@ -31,7 +31,7 @@ class Stability(NamedTuple):
         return Stability(self.weights[:, labels], self.stable[:, labels])
 
     def by_class(self, counts: np.ndarray | None = None) -> np.ndarray:
-        """From 0 to 100, and 0 for a class that is never detected. `counts` says how often each image counts."""
+        """Each class's stability from 0 to 100, or 0 if it is never detected. `counts` weights the images."""
         counts = np.ones(len(self.weights)) if counts is None else counts
         return 100 * (counts @ self.stable) / (counts @ self.weights).clip(1e-12)
 
@@ -46,14 +46,15 @@ def _confirmation(plain: Found, other: Found) -> np.ndarray:
         return np.zeros(len(plain.scores))
     overlaps = box_iou(torch.from_numpy(plain.boxes), torch.from_numpy(other.boxes)).numpy()
     matches = (overlaps > SAME_OBJECT_IOU) & (plain.labels[:, None] == other.labels)
-    rows, best = np.arange(len(overlaps)), (matches * other.scores).argmax(1)
+    rows = np.arange(len(overlaps))
+    best = (matches * other.scores).argmax(1)
     box_kept = (overlaps[rows, best] - SAME_OBJECT_IOU) / (1 - SAME_OBJECT_IOU)
     score_kept = np.minimum(other.scores[best] / plain.scores.clip(1e-12), 1)
     return np.where(matches[rows, best], box_kept * score_kept, 0)
 
 
 def stability(by_image: Sequence[Sequence[Found]], classes: int) -> Stability:
-    """From each image's detections in several views, of which the first is the image as it is."""
+    """Measure stability from each image's detections in several views, of which the first is the unchanged image."""
     weights, stable = np.zeros((2, len(by_image), classes))
     for row, (plain, *others) in enumerate(by_image):
         own_weights = plain.scores**WEIGHT_POWER
@@ -65,7 +66,8 @@ def stability(by_image: Sequence[Sequence[Found]], classes: int) -> Stability:
 
 def more_stable(first: Stability, second: Stability) -> Literal[0, 1] | None:
     """Which of the two leads on the same images and classes. None if the lead is small, or may be chance."""
-    images, lead = len(first.weights), first.score - second.score
+    images = len(first.weights)
+    lead = first.score - second.score
     if images < FEWEST_IMAGES or abs(lead) < LEAST_LEAD:
         return None
     counts = np.random.default_rng(0).multinomial(images, np.full(images, 1 / images), RESAMPLES)

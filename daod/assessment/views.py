@@ -16,18 +16,19 @@ from daod.runtime.progress import track
 
 
 class View(NamedTuple):
-    """A change to an image that leaves its objects what they are."""
+    """A test-time augmentation: a change of scale, gamma or direction that preserves the objects."""
 
     zoom: float = 1.0
     gamma: float = 1.0
     flipped: bool = False
 
-    def of(self, image: Image.Image) -> Image.Image:
-        """The detector does the zoom, when it resizes the image."""
+    def apply(self, image: Image.Image) -> Image.Image:
+        """Flip the image and change its gamma. The zoom is left to the detector, which resizes the image anyway."""
         tones = [round(255 * (value / 255) ** self.gamma) for value in range(256)]
         return (ImageOps.mirror(image) if self.flipped else image).point(3 * tones)
 
-    def undone(self, found: Found, width: int) -> Found:
+    def restore_boxes(self, found: Found, width: int) -> Found:
+        """Map detections in this view back to the unchanged image, which is `width` pixels wide."""
         if not self.flipped:
             return found
         left, top, right, bottom = found.boxes.T
@@ -40,10 +41,10 @@ VIEWS = (View(), View(zoom=0.8, flipped=True), View(zoom=1.2, gamma=0.7))
 
 def _in_view(model: Model, images: Dataset, view: View) -> Iterator[Found]:
     detector = model.detector.with_settings(model.detector.settings.zoomed(view.zoom))
-    changed = prefetched(lambda sample: view.of(read_image(sample.path)), images.samples)
+    changed = prefetched(lambda sample: view.apply(read_image(sample.path)), images.samples)
     results = detect(load_inputs(changed, detector.settings), [Variant(detector)], half=model.half)
     for sample, result in zip(images.samples, results, strict=True):
-        yield view.undone(result.detections[0], sample.width)
+        yield view.restore_boxes(result.detections[0], sample.width)
 
 
 def detections_by_view(model: Model, images: Dataset) -> list[list[Found]]:

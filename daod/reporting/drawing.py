@@ -21,7 +21,7 @@ def outline(image: Image.Image, box: np.ndarray, colour: tuple[int, ...], text: 
 
 
 def draw_box(image: Image.Image, box: np.ndarray, label: int, text: str) -> None:
-    """Each class has its colour."""
+    """Draw a captioned box in the colour of its class."""
     colour = tuple(round(255 * part) for part in colorsys.hsv_to_rgb(label * 0.382 % 1, 0.6, 1))
     outline(image, box, colour, text)
 
@@ -35,6 +35,7 @@ def draw_detections(
     classes: Sequence[str],
     min_score: float = SHOWN_SCORE,
 ) -> Image.Image:
+    """A copy of the image with the detections that reach `min_score`. Earlier ones are drawn on top."""
     drawn = image.copy()
     for box, label, score in zip(boxes[::-1], labels[::-1], scores[::-1], strict=True):
         if score >= min_score:

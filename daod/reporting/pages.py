@@ -25,7 +25,7 @@ def _data_url(content: bytes, kind: str = "jpeg") -> str:
 
 
 def write_page(path: Path, package: str, template: str, **values: Any) -> None:
-    """From a template in the `templates` folder of `package`, which may extend `page.html`."""
+    """Render a template from the `templates` folder of `package` into `path`. It may extend `page.html`."""
     loader = jinja2.ChoiceLoader([jinja2.PackageLoader(name) for name in (package, "daod.reporting")])
     templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     templates.filters["data_url"] = _data_url

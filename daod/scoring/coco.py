@@ -85,7 +85,7 @@ def _evaluator(label: int, objects: list[Annotation], detections: list[Annotatio
 
 
 def class_evaluators(truth: Dataset, results: Results) -> Iterator[COCOeval]:
-    """One for each class that has a true box, on the images where it has a box or a detection.
+    """An evaluator for each class that has a true box, on the images where it has a box or a detection.
 
     A single evaluator gives the same numbers, but visits every pair of an image and a class, however empty.
     """
@@ -98,7 +98,7 @@ def class_evaluators(truth: Dataset, results: Results) -> Iterator[COCOeval]:
 
 
 def coco_scores(truth: Dataset, results: Results) -> dict[str, float | None]:
-    """A measure is None where no true box is in its size range."""
+    """COCO's twelve measures, in percent. A measure is None if no true box is in its size range."""
     by_class = []
     with contextlib.redirect_stdout(io.StringIO()):
         for evaluator in class_evaluators(truth, results):

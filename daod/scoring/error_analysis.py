@@ -16,7 +16,7 @@ SIZE_LIMITS = (32**2, 96**2)  # COCO's, as areas in the image's own pixels
 
 
 class Verdict(IntEnum):
-    """What a detection is. The first that applies is given."""
+    """Whether a detection is correct, or which kind of error it is. It gets the first value that applies."""
 
     CORRECT = 0
     DUPLICATE = 1  # on an object of its class that a better detection has found
@@ -76,23 +76,23 @@ class ErrorAnalysis:
         return np.bincount(false, minlength=self.image_count), np.bincount(missed, minlength=self.image_count)
 
     def confusion_matrix(self) -> np.ndarray:
-        """Counts by true class (rows) and detected class (columns). The last row and column stand for nothing.
+        """Counts by true class (rows) and detected class (columns). The last of each is the background.
 
         Each object and each detection counts once. An object that its own class missed goes to the best detection of
         another class that lies on it.
         """
-        nothing = self.class_count
+        background = self.class_count
         wrong = np.flatnonzero(self.verdicts == Verdict.WRONG_CLASS)
         wrong = wrong[~self.found[self._nearest_objects[wrong]]]
         wrong = wrong[np.argsort(-self.detections.scores[wrong], kind="stable")]
         confused, firsts = np.unique(self._nearest_objects[wrong], return_index=True)
 
-        detected_as = np.where(self.found, self.objects.labels, nothing)
+        detected_as = np.where(self.found, self.objects.labels, background)
         detected_as[confused] = self.detections.labels[wrong[firsts]]
         unpaired = self.verdicts != Verdict.CORRECT
         unpaired[wrong[firsts]] = False
 
-        matrix = np.zeros((nothing + 1, nothing + 1), np.int64)
+        matrix = np.zeros((background + 1, background + 1), np.int64)
         np.add.at(matrix, (self.objects.labels, detected_as), 1)
-        np.add.at(matrix, (nothing, self.detections.labels[unpaired]), 1)
+        np.add.at(matrix, (background, self.detections.labels[unpaired]), 1)
         return matrix

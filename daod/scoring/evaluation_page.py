@@ -53,7 +53,7 @@ def _reserved(folder: Path) -> Path | None:
 
 
 def _chart(name: str, curves: ThresholdCurves, ap50: float) -> dict[str, Any]:
-    """Each line is a list of a threshold and a percentage."""
+    """The values that the template needs for one chart. Each of its `lines` is a list of [threshold, percent]."""
     lines = {
         measure: np.column_stack([PLOTTED_THRESHOLDS, values])[~np.isnan(values)].tolist()
         for measure, values in curves.at(PLOTTED_THRESHOLDS).items()
@@ -106,7 +106,7 @@ def _worst_images(truth: Dataset, analysis: ErrorAnalysis) -> list[tuple[str, by
 def write_evaluation_page(
     path: Path, model: Path, truth: Dataset, results: Results, scores: Mapping[str, Any], min_score: float | None
 ) -> None:
-    """The errors are those at `min_score`, and by default at the best threshold for all classes together."""
+    """Write the page. It shows the errors at `min_score`, or by default at the best threshold over all classes."""
     matches = Matches(truth, results)
     best = scores["thresholds"]["all"]
     threshold = min_score if min_score is not None else best["threshold"] if best else SHOWN_SCORE

@@ -10,11 +10,11 @@ from daod.data.inventory import is_image
 from daod.data.splits import split_folder
 
 ELSEWHERE = -1
-"""In place of an image's index: it is one of another split, or of another folder."""
+"""Stands in for the index of an image that belongs to another split or another folder."""
 
 
 def _endings(path: str) -> Iterator[str]:
-    """From the whole path down to the file's name, each with its suffix and then without."""
+    """Every ending of a path, from the whole path down to the file's name, each with its suffix and without."""
     parts = name_key(path).replace("\\", "/").split("/")
     for start in range(len(parts)):
         ending = "/".join(parts[start:])
@@ -29,7 +29,11 @@ def _split(path: str) -> str | None:
 
 
 def match_file_names(names: Iterable[str], truth: Dataset) -> dict[str, int]:
-    """The index of the only image whose path ends most like each name. A name that has none is left out."""
+    """Map each name to the index of the image whose path shares the longest ending with it.
+
+    A name that matches no image, or several equally well, is left out. One that means an image outside `truth` is
+    mapped to `ELSEWHERE`.
+    """
     paths = [sample.path.as_posix() for sample in truth.samples]
     others = [path for path in truth.left_out.get(OTHER_SPLITS, ()) if is_image(path)]
     owners = defaultdict(list)

@@ -51,7 +51,8 @@ class ResultsFile:
         whole = content if isinstance(content, dict) else {"annotations": content}
         if not isinstance(whole.get("annotations"), list):
             raise DaodError(f"{path}: is not a COCO results file, which is a list of detections")
-        images, classes, values, place = [], [], [], "its list of images or categories"
+        images, classes, values = [], [], []
+        place = "its list of images or categories"
         try:
             file_names = {id_key(image["id"]): image.get("file_name") for image in whole.get("images") or ()}
             class_names = {id_key(row["id"]): row["name"] for row in whole.get("categories") or ()}
@@ -127,7 +128,10 @@ class ResultsFile:
         return Results(images, corners, labels, self.values[:, 4]).select((images != ELSEWHERE) & (labels >= 0))
 
     def _refuse_ids_from_one(self, truth: Dataset, images: np.ndarray, results: Results) -> None:
-        """Ultralytics numbers the classes from 0 in its labels, and from 1 in its results, which do not say so."""
+        """Raise if the detections score better with their class ids lowered by one.
+
+        Ultralytics numbers the classes from 0 in its labels, and from 1 in its results, which do not say so.
+        """
         numbered = [found for found in set(self.classes) if found.name is None and isinstance(found.id, int)]
         if numbered and all(int(found.id) - 1 in truth.category_ids for found in numbered):
             shifted = self._results(images, self._labels(truth, 1))
@@ -144,7 +148,8 @@ class ResultsFile:
         """
         if first_class_id and truth.format != "yolo":
             raise DaodError(f"--first-class-id is for YOLO sets, and {truth.path} is {truth.format}")
-        images, labels = self._image_indices(truth), self._labels(truth, first_class_id or 0)
+        images = self._image_indices(truth)
+        labels = self._labels(truth, first_class_id or 0)
         results = self._results(images, labels)
         if first_class_id is None and truth.format == "yolo":
             self._refuse_ids_from_one(truth, images, results)

@@ -33,7 +33,9 @@ def write_detections(
     Each row has the data set's own ids, and also names its file and its class. A video's rows also have their
     `frame` and `time`, and an `image_id` of that frame's own.
     """
-    ids, names, count = category_ids(dataset, classes), relative_names(dataset), 0
+    ids = category_ids(dataset, classes)
+    names = relative_names(dataset)
+    count = 0
     with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
         file.write("[")
         for part in parts:

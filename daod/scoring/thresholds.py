@@ -18,7 +18,7 @@ def _shortest_decimal(above: float, at_most: float) -> float:
 
 
 class ThresholdCurves:
-    """Of the detections of some classes together. A threshold keeps those that score as much or more."""
+    """Precision, recall and F1 of some classes together. A threshold keeps detections that score at least that."""
 
     def __init__(self, matches: Matches, labels: Sequence[int]) -> None:
         true, false = matches.outcomes(IOU)
@@ -50,7 +50,7 @@ class ThresholdCurves:
 
 
 def scored_labels(matches: Matches) -> list[int]:
-    """The classes that have a true box. As in the mean AP, no other counts."""
+    """The labels of the classes that have a true box. As in the mean AP, other classes are not scored."""
     return np.unique(matches.object_labels).tolist()
 
 

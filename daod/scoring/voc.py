@@ -14,12 +14,16 @@ PAIRS = 2**16  # compared at once
 
 
 def _pairs(keys: np.ndarray, other_keys: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """In chunks: the rows that share a key with some other row, how many each does, and those other rows."""
+    """Pair each row of `keys` with every row of `other_keys` that has the same key, about `PAIRS` at a time.
+
+    Each chunk holds the rows that have a partner, how many partners each has, and the partners' rows, concatenated.
+    """
     order = np.argsort(other_keys, kind="stable")
     distinct, firsts, sizes = np.unique(other_keys[order], return_index=True, return_counts=True)
     places = np.searchsorted(distinct, keys)
     rows = np.flatnonzero(np.append(distinct, -1)[places] == keys)
-    counts, starts = sizes[places[rows]], firsts[places[rows]]
+    counts = sizes[places[rows]]
+    starts = firsts[places[rows]]
     cuts = np.flatnonzero(np.diff(counts.cumsum() // PAIRS)) + 1
     for some, count, start in zip(np.split(rows, cuts), np.split(counts, cuts), np.split(starts, cuts), strict=True):
         if len(some):
@@ -29,14 +33,19 @@ def _pairs(keys: np.ndarray, other_keys: np.ndarray) -> Iterator[tuple[np.ndarra
 def best_overlaps(
     boxes: np.ndarray, keys: np.ndarray, others: np.ndarray, other_keys: np.ndarray, *, union: bool = True
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each box's greatest overlap with another of its key, over their union or its own area; and which, or -1."""
-    best, which = np.zeros(len(boxes)), np.full(len(boxes), -1)
+    """For each box, its greatest overlap with one of `others` that has the same key, and that one's index or -1.
+
+    The overlap is the IoU. Without `union` it is the intersection over the box's own area, as for a crowd region.
+    """
+    best = np.zeros(len(boxes))
+    which = np.full(len(boxes), -1)
     columns = np.ascontiguousarray(others.T)
     for rows, counts, paired in _pairs(keys, other_keys):
         a, b = np.repeat(boxes[rows].T, counts, 1), columns.take(paired, 1)
-        shared = (np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2])).clip(0).prod(0)
-        whole = (a[2:] - a[:2]).prod(0) + ((b[2:] - b[:2]).prod(0) - shared if union else 0)
-        overlap, firsts = shared / np.maximum(whole, 1e-300), counts.cumsum() - counts
+        intersection = (np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2])).clip(0).prod(0)
+        denominator = (a[2:] - a[:2]).prod(0) + ((b[2:] - b[:2]).prod(0) - intersection if union else 0)
+        overlap = intersection / np.maximum(denominator, 1e-300)
+        firsts = counts.cumsum() - counts
         best[rows] = np.maximum.reduceat(overlap, firsts)
         which[rows] = np.minimum.reduceat(
             np.where(overlap == np.repeat(best[rows], counts), paired, len(others)), firsts
@@ -48,16 +57,21 @@ class Matches:
     """Each detection with the true box of its class that it overlaps most, in falling order of score within a class."""
 
     def __init__(self, truth: Dataset, results: Results) -> None:
-        self.classes, self.image_count = truth.classes, len(truth)
-        boxes, count = truth.boxes(), len(truth.classes)
-        keys, true_keys = results.images * count + results.labels, boxes.images * count + boxes.labels
-        single, everywhere = boxes.kinds != Kind.CROWD, boxes.labels == EVERY_CLASS
+        self.classes = truth.classes
+        self.image_count = len(truth)
+        boxes = truth.boxes()
+        count = len(truth.classes)
+        # A key stands for one class in one image.
+        keys = results.images * count + results.labels
+        true_keys = boxes.images * count + boxes.labels
+        single = boxes.kinds != Kind.CROWD
+        dont_care = boxes.labels == EVERY_CLASS
         overlap, nearest = best_overlaps(results.corners, keys, boxes.corners[single], true_keys[single])
-        crowd = ~single & ~everywhere
+        crowd = ~single & ~dont_care
         covered = np.maximum(
             best_overlaps(results.corners, keys, boxes.corners[crowd], true_keys[crowd], union=False)[0],
             best_overlaps(
-                results.corners, results.images, boxes.corners[everywhere], boxes.images[everywhere], union=False
+                results.corners, results.images, boxes.corners[dont_care], boxes.images[dont_care], union=False
             )[0],
         )
         order = np.argsort(-results.scores, kind="stable")
@@ -65,17 +79,22 @@ class Matches:
         self.order = order  # the row of `results` that each of these detections is
         self.labels = results.labels[order]
         self.scores = results.scores[order]
-        self.bounds = np.searchsorted(self.labels, np.arange(count + 1))
-        self.images, self.overlap, self.nearest, self.covered = (
-            c[order] for c in (results.images, overlap, nearest, covered)
-        )
+        self.bounds = np.searchsorted(self.labels, np.arange(count + 1))  # where each class's detections start
+        self.images = results.images[order]
+        self.overlap = overlap[order]  # the IoU with the best true box
+        self.nearest = nearest[order]  # that box's index among those that are not regions, or -1
+        self.covered = covered[order]  # the largest share of the detection that one ignored region covers
         self.difficult = np.append(boxes.kinds[single] == Kind.DIFFICULT, False)[self.nearest]
         objects = boxes.kinds == Kind.OBJECT
-        self.object_images, self.object_labels = boxes.images[objects], boxes.labels[objects]
+        self.object_images = boxes.images[objects]
+        self.object_labels = boxes.labels[objects]
         self._outcomes: dict[float, tuple[np.ndarray, np.ndarray]] = {}
 
     def outcomes(self, threshold: float) -> tuple[np.ndarray, np.ndarray]:
-        """Which detections are true, and which false. An overlap must exceed the threshold, as in both papers' code."""
+        """Masks of the true positives and of the false positives. An ignored detection is in neither.
+
+        The IoU must be strictly above the threshold, as in both papers' code.
+        """
         if threshold not in self._outcomes:
             near = self.overlap > threshold
             claims = np.flatnonzero(near & ~self.difficult)
@@ -116,7 +135,10 @@ class Matches:
         return float(np.mean(list(self.class_ap(threshold, eleven_point=eleven_point, weights=weights).values()) or 0))
 
     def summary(self) -> dict[str, Any]:
-        """`ap` is the all-point measure's mean over IoU 0.50 to 0.95, as in DA-Pro's Table 2, and is not COCO's."""
+        """The VOC measures, in percent.
+
+        `ap` averages the all-point AP over IoU 0.50 to 0.95, as in DA-Pro's Table 2, and is not COCO's.
+        """
         return {
             "ap50": self.mean_ap(),
             "ap50_voc07": self.mean_ap(eleven_point=True),

@@ -1,4 +1,4 @@
-"""The parts in which torchvision's Faster R-CNN differs from the default detector. They give its own detections."""
+"""The parts in which torchvision's Faster R-CNN differs from the default detector, so that its detections match."""
 
 from collections.abc import Callable, Sequence
 
@@ -38,7 +38,7 @@ class ResNetPyramid(Backbone):
         self.guard_against_padding()
 
     def map_sizes(self, sizes: Tensor, stride: int) -> Tensor:
-        """The last level rounds an odd side up."""
+        """Each image's unpadded size on a level. It is rounded up, since the last level's pooling keeps an odd row."""
         return -(-super().map_sizes(sizes, 1) // stride)
 
     def extract(self, x: Tensor, restyle: Callable[[str, Tensor], Tensor]) -> Maps:
@@ -62,7 +62,7 @@ class CornerAnchors(Anchors):
 
 
 class LevelwiseRpn(Rpn):
-    """Each level keeps its own best anchors, and suppresses only its own boxes."""
+    """An RPN that takes the top anchors of each level, and runs NMS within each level, as torchvision's does."""
 
     def __init__(self, settings: DetectorSettings, *, second_version: bool) -> None:
         super().__init__(CHANNELS, settings.rpn, settings.strides)

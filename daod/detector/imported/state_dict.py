@@ -46,7 +46,7 @@ def _classes(count: int) -> tuple[str, ...]:
 
 
 def _settings(classes: tuple[str, ...], *, second_version: bool) -> DetectorSettings:
-    """torchvision's defaults."""
+    """Detector settings that equal torchvision's defaults, which a state dictionary does not record."""
     return DetectorSettings(
         network="torchvision-v2" if second_version else "torchvision",
         strides=(4, 8, 16, 32, 64),
@@ -64,10 +64,12 @@ def _settings(classes: tuple[str, ...], *, second_version: bool) -> DetectorSett
 
 
 def as_model(stored: Mapping[str, Tensor], path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors under this project's names, and a model file's header. `path` is only for error messages."""
     tensors = {_renamed(name): tensor.clone() for name, tensor in stored.items()}
     if "backbone.body.layer3.5.conv3.weight" not in tensors or "backbone.body.layer3.6.conv1.weight" in tensors:
         raise DaodError(f"{path}: of torchvision's detectors, only Faster R-CNN with a ResNet-50 can be imported")
-    for kind in ("weight", "bias"):  # There the background is the first class, and has a box. Here it is the last.
+    # In torchvision the background is the first class, and has box outputs. Here it is the last, and has none.
+    for kind in ("weight", "bias"):
         tensors[f"head.classifier.{kind}"] = tensors[f"head.classifier.{kind}"].roll(-1, 0)
         tensors[f"head.regressor.{kind}"] = tensors[f"head.regressor.{kind}"][4:]
     classes = _classes(len(tensors["head.classifier.bias"]) - 1)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from daod_kernels.products import onednn_pays, product
 
 
-class Products(torch.autograd.Function):
+class LinearFunction(torch.autograd.Function):
     """`rows @ weight.T + bias`, with `product` in both passes."""
 
     @staticmethod
@@ -29,14 +29,14 @@ class Products(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    plain = torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or not x.is_contiguous()
-    if plain or x.ndim < 2 or not onednn_pays(rows := x.flatten(0, -2), len(weight)):
+    unsupported = torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or not x.is_contiguous()
+    if unsupported or x.ndim < 2 or not onednn_pays(rows := x.flatten(0, -2), len(weight)):
         return F.linear(x, weight, bias)
-    return Products.apply(rows, weight, bias).unflatten(0, x.shape[:-1])
+    return LinearFunction.apply(rows, weight, bias).unflatten(0, x.shape[:-1])
 
 
 class DenseLayer(nn.Linear):
-    """`nn.Linear`, through `linear`."""
+    """An `nn.Linear` that uses oneDNN where that is faster."""
 
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)

@@ -27,10 +27,11 @@ INPUT, FILTER, OUTPUT = (
     torch.kron(*[torch.tensor(rows, dtype=torch.float32)] * 2) for rows in (_INPUT, _FILTER, _OUTPUT)
 )
 FILTER /= 24 * 24
-DISJOINT_PARTS = list(itertools.product((slice(0, 4), slice(4, 6)), repeat=2))  # of tiles, which overlap
+# Tiles overlap, so gradients are added in four parts. Within one part, no two tiles share a pixel.
+DISJOINT_PARTS = list(itertools.product((slice(0, 4), slice(4, 6)), repeat=2))
 BAND_TILES = 256
 SHARED_PRODUCT = 7  # product (1, 1) of a tile's 6×6, which each of its outputs takes exactly once
-# With fewer, the transforms cost more than they save. AVX-512 speeds up the products, and not the transforms' copies.
+# With fewer input channels, the transforms cost more than they save. AVX-512 speeds up only the products.
 LEAST_CHANNELS = 256 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 64
 
 
@@ -60,15 +61,16 @@ class Winograd(torch.autograd.Function):
         rows = ctx.rows = 4 * max(BAND_TILES, 2 * channels) // (count * width) + 1
         padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1 + -width % 4, 1, 1 + -height % 4))
         output = x.new_empty(count, padded.shape[1] - 2, padded.shape[2] - 2, len(weight))
-        kept = []
+        saved_tiles = []
         for band, blocks in zip(_tiles(padded).split(rows, 3), _blocks(output).split(rows, 3), strict=True):
             tiles = product(INPUT, band.reshape(36, -1)).view(36, -1, channels)
-            kept += [tiles] * ctx.needs_input_grad[1]
+            if ctx.needs_input_grad[1]:
+                saved_tiles.append(tiles)
             products = product(tiles, filters.mT)
             if bias is not None:
                 products[SHARED_PRODUCT] += bias
             blocks.copy_(product(OUTPUT, products.view(36, -1)).view(blocks.shape))
-        ctx.save_for_backward(filters, *kept)
+        ctx.save_for_backward(filters, *saved_tiles)
         return output[:, :height, :width].permute(0, 3, 1, 2).contiguous(memory_format=torch.channels_last).detach()
 
     @staticmethod
@@ -106,28 +108,28 @@ def suits_winograd(layer: nn.Conv2d) -> bool:
 class WinogradConv(nn.Conv2d):
     """A 3×3 convolution that takes Winograd's form on float32 maps that are large enough."""
 
-    _kept: tuple[tuple[int, int], Tensor] | None = None
+    _cache: tuple[tuple[int, int], Tensor] | None = None
 
     def train(self, mode: bool = True) -> Self:
-        self._kept = None
+        self._cache = None
         return super().train(mode)
 
-    def _kept_filters(self) -> Tensor:
+    def _cached_filters(self) -> Tensor:
         """In evaluation mode the transformed filters serve every image, until the weights change."""
         version = (self.weight.data_ptr(), self.weight._version)
-        if self._kept is None or self._kept[0] != version:
-            self._kept = version, _transform_filters(self.weight.detach())
-        return self._kept[1]
+        if self._cache is None or self._cache[0] != version:
+            self._cache = version, _transform_filters(self.weight.detach())
+        return self._cache[1]
 
-    def _pays(self, x: Tensor) -> bool:
+    def _is_faster(self, x: Tensor) -> bool:
         if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):  # the transforms need float32
             return False
         least_pixels = 512 if self.training else 64  # to pay for transforming the filters
         return x.is_cpu and x.dtype == torch.float32 and x.numel() >= least_pixels * self.in_channels
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self._pays(x):
+        if not self._is_faster(x):
             return super().forward(x)
         if self.training or torch.is_grad_enabled():
             return Winograd.apply(x, self.weight, self.bias, _transform_filters(self.weight.detach()))
-        return Winograd.apply(x, self.weight.detach(), self.bias, self._kept_filters())
+        return Winograd.apply(x, self.weight.detach(), self.bias, self._cached_filters())
