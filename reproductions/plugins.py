@@ -63,7 +63,7 @@ class NewRow:
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _reporting_errors_of(path: Path) -> Iterator[None]:
     """Whatever goes wrong inside is reported with the plugin's file, and with its line if one of them ran."""
     try:
         yield
@@ -87,7 +87,7 @@ def read_plugin(path: Path) -> list[NewRow]:
     module = ModuleType(f"daod_plugin_{hashlib.sha256(source).hexdigest()[:12]}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
-    with _blaming(path):
+    with _reporting_errors_of(path):
         exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     rows = getattr(module, "ROWS", None)
     if not isinstance(rows, list | tuple) or not rows or not all(isinstance(row, NewRow) for row in rows):
@@ -112,7 +112,7 @@ def _table_row(table: Table, new: NewRow, path: Path) -> Row:
 
     def change(full: Method) -> Method:
         assert base.change
-        with _blaming(path):
+        with _reporting_errors_of(path):
             method = new.method_from(base.change(full))
             last_stage = replace(method, weights=None).recipe(()).stages[-1]  # which also checks the settings
             if new.techniques and not last_stage.steps:
@@ -142,9 +142,10 @@ def _rivals(table: Table, new: NewRow, path: Path) -> list[str]:
 
 
 def _with_row(table: Table, new: NewRow, path: Path) -> Table:
-    """The new row stands before the oracle that ends the table.
+    """The table with the new row and its claims. The row goes before the oracle that ends the table.
 
-    A paper's own bound limits that paper's mechanism alone. So only training on the target's labels bounds a new one.
+    A paper's own oracle bounds only that paper's mechanism, so a new row is bounded by the row that trains on the
+    target's labels, if there is one.
     """
     row = _table_row(table, new, path)
     bound = next((other.name for other in table.rows if other.trains_on_target), None)

@@ -21,7 +21,7 @@ VariantName = Literal["hard", "soft", "true_boxes"]
 Strip = list[tuple[str, bytes]]
 """A row of JPEG files with their captions."""
 Pictures = Callable[[Mapping[str, Run], Dataset, Sequence[int]], list[tuple[str, list[Strip]]]]
-"""From runs by row, a test set and the images to show, to titled rows of pictures."""
+"""Takes the runs by row, a test set and the indices of the images to show. Returns titled rows of pictures."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +51,7 @@ class Row:
     change: Callable[[Any], Method] | None = None
     """Turns the scenario's method into this row's. Without it, the row is only quoted."""
     trains_on_target: bool = False
-    """The target with its labels takes the source's place, which makes the row an oracle."""
+    """Whether the labelled target takes the source's place, which makes the row an oracle."""
     not_run: str | None = None
     """Why one of the authors' own rows cannot be run."""
     notes: Mapping[str, str] = field(default_factory=dict)
@@ -65,7 +65,7 @@ class Row:
     published_source: str | None = None
     """Where its published value comes from, if that is not the table's own paper."""
     own_backbone: bool = False
-    """It keeps its backbone and its weights, whatever the options choose for the other rows."""
+    """Whether it keeps its backbone and its weights, whatever the options choose for the other rows."""
     plugin: str | None = None
     """The name of the file that added it."""
 
@@ -75,7 +75,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Claim:
-    """That one row beats another, or stays near it."""
+    """A paper's claim that one row beats another, or stays near it."""
 
     row: str
     other: str
@@ -164,9 +164,9 @@ class Paper:
     mixed_titles: Mapping[str, str] = field(default_factory=dict)
     """Titles for the rows that the paper calls its own, where they stand among other methods."""
     departures: Callable[[Any], Iterable[str]] = _no_departures
-    """From a row's method, its known differences from the paper that leave its number comparable."""
+    """Lists how a row's method is known to differ from the paper, in ways that leave its number comparable."""
     on_translated: Callable[[Any], Method | None] | None = None
-    """From a row's method, the method for translated source images. It gives None if that row has no use for them."""
+    """Adapts a row's method to translated source images. It returns None if that row has no use for them."""
     pictured: tuple[str, ...]
     """The rows whose detections the report shows."""
     pictured_scenario: str
@@ -177,10 +177,12 @@ class Paper:
 
 
 def per_class(scenario: Scenario) -> tuple[tuple[Scenario, str], ...]:
+    """A table's columns for one scenario: each class, and then the mAP."""
     return tuple((scenario, column) for column in (*scenario.classes, MEAN))
 
 
 def means(*scenarios: Scenario) -> tuple[tuple[Scenario, str], ...]:
+    """A table's columns with the mAP of each scenario."""
     return tuple((scenario, MEAN) for scenario in scenarios)
 
 

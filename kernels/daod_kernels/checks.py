@@ -14,7 +14,7 @@ def check(
     beside: Tensor | None = None,
     dtypes: tuple[torch.dtype, ...] = FLOATS,
 ) -> None:
-    """Raise unless `tensor` has this shape (a word stands for any size) and type, on the device of `beside`."""
+    """Raise unless `tensor` has this shape (a string stands for any size) and type, on the device of `beside`."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.dtype not in dtypes:

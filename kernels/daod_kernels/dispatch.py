@@ -1,6 +1,6 @@
 """Chooses a back end, and ties its two passes into autograd and `torch.library`.
 
-At the papers' shapes a caller waits for the host and not for the card, so the eager route does as little as it can.
+At the papers' shapes the host's overhead exceeds the GPU's time, so the eager route does as little as it can.
 """
 
 import functools

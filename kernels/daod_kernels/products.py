@@ -16,7 +16,10 @@ ALIGNMENT = 16  # elements
 
 
 def onednn_pays(a: Tensor, columns: int) -> bool:
-    """For `a` times a matrix of that many columns. oneDNN repacks that matrix, and copies an `a` with other strides."""
+    """Whether oneDNN is faster than torch's default for `a` times a matrix of that many columns.
+
+    oneDNN repacks that matrix, and copies `a` if it is not contiguous, so the product must be large to gain.
+    """
     if not AMD_WITH_AVX512 or not a.is_cpu or a.dtype != torch.float32:
         return False
     rows, inner = a.shape[-2:]

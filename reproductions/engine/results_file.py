@@ -60,21 +60,23 @@ def _measured_in(path: Path) -> dict[Place, float] | None:
 
 
 def holds_measurements(path: Path) -> bool:
+    """Whether the file exists and has a measured cell. One that cannot be understood counts as having some."""
     return path.exists() and _measured_in(path) != {}
 
 
-def _is_carried_on(before: Mapping[Place, float], now: Mapping[Place, float], path: Path, results: Results) -> bool:
-    """Whether each earlier value is still there. With the same settings, a mean may have gained a seed since."""
+def _supersedes(before: Mapping[Place, float], now: Mapping[Place, float], path: Path, results: Results) -> bool:
+    """Whether the new results lose no earlier value. With the same settings, a mean may differ by an added seed."""
     if before.items() <= now.items():
         return True
     return before.keys() <= now.keys() and read_json(path).get("settings") == results["settings"]
 
 
 def write(path: Path, results: Results) -> None:
-    """If the file there has a measurement that the new results lack, it is first kept under another name."""
+    """Write the results. An existing file with a measurement that they lack is first kept under another name."""
     if path.exists():
-        before, now = _measured_in(path), _measured(results["cells"])
-        if before is None or not _is_carried_on(before, now, path, results):
+        before = _measured_in(path)
+        now = _measured(results["cells"])
+        if before is None or not _supersedes(before, now, path, results):
             kept = path.with_name(f"results-{path.stat().st_mtime_ns}.json")
             say(f"The earlier results are kept as {path.rename(kept)}")
     write_json(path, results)
@@ -86,7 +88,8 @@ def shortfalls(results: Results, saved: Mapping[Place, float], tolerance: float)
         yield "the saved results have no cell in common with these"
     for cell in results["cells"]:
         name = "Table {}, {}, {}, {}".format(*_place(cell))
-        measured, before = cell["measured"], saved.get(_place(cell))
+        measured = cell["measured"]
+        before = saved.get(_place(cell))
         if cell["status"] == "below":
             yield f"{name}: {measured:.1f} is below the published {cell['published']}"
         if before is not None and (measured is None or measured < before - tolerance):

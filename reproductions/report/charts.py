@@ -18,7 +18,7 @@ STYLE: Any = {
 
 
 def chart(panels: int, *, width: float = 11, height: float = 3.4) -> tuple[Figure, list[Axes]]:
-    """To be drawn and saved under `matplotlib.rc_context(STYLE)`."""
+    """A figure with `panels` axes in a row. Draw and save it under `matplotlib.rc_context(STYLE)`."""
     figure = Figure((width, height), layout="constrained")
     return figure, list(figure.subplots(1, panels, squeeze=False)[0])
 

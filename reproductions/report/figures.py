@@ -43,7 +43,7 @@ class Figures(NamedTuple):
     """Titled rows of JPEG files with their captions."""
 
 
-def _losses(axes: Axes, runs: Mapping[str, Run]) -> None:
+def _plot_losses(axes: Axes, runs: Mapping[str, Run]) -> None:
     most_steps = max(sum(stage.steps for stage in run.recipe.stages) for run in runs.values())
     window = math.ceil(most_steps / SMOOTHED_POINTS)
     for name, run in runs.items():
@@ -55,7 +55,7 @@ def _losses(axes: Axes, runs: Mapping[str, Run]) -> None:
     axes.set(title="Training loss; each stage has its own terms", xlabel="Step")
 
 
-def _precision(axes: Axes, runs: Mapping[str, Run], test: Dataset) -> None:
+def _plot_precision_recall(axes: Axes, runs: Mapping[str, Run], test: Dataset) -> None:
     """The precision-recall curves of the class with the most objects."""
     label = int(np.argmax(list(test.counts().values())))
     for run in runs.values():
@@ -71,14 +71,14 @@ def _precision(axes: Axes, runs: Mapping[str, Run], test: Dataset) -> None:
 
 def _curves(runs: Mapping[str, Run], test: Dataset) -> bytes:
     figure, (left, right) = chart(2, height=3.4 + 0.2 * (len(runs) // 3))
-    _losses(left, runs)
-    _precision(right, runs, test)
+    _plot_losses(left, runs)
+    _plot_precision_recall(right, runs, test)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     return encoded(figure)
 
 
-def _true_boxes(cells: Sequence[Cell], titles: Mapping[str, str]) -> bytes:
-    """What missed proposals cost each row."""
+def _true_boxes_chart(cells: Sequence[Cell], titles: Mapping[str, str]) -> bytes:
+    """A chart of each row's mAP with and without the true boxes among its proposals, and of its proposal recall."""
     figure, (left, right) = chart(2)
     places = np.arange(len(cells))
     names = [titles[cell["row"]] for cell in cells]
@@ -109,17 +109,17 @@ def _side_by_side(runs: Mapping[str, Run], test: Dataset, shown: Sequence[int]) 
 
 
 def _charts(paper: Paper, results: Results, section: Section, tested: Sequence[Tested]) -> Iterator[bytes]:
-    """`tested` are the section's own rows."""
+    """The charts of one section, as PNG files. `tested` holds that section's rows."""
     first = tested[0]
     yield _curves({section.row_titles[one.entry.row.name]: one.run for one in tested}, first.test)
     own_cells = (cell for cell in results["cells"] if (cell["table"], cell["scenario"]) == section.place)
     cells = [cell for cell in own_cells if "with_true_boxes" in cell]
     if cells and first.entry.row.name in paper.pictured[:2]:  # a table that starts from source-only, and no ablation
-        yield _true_boxes(cells, section.row_titles)
+        yield _true_boxes_chart(cells, section.row_titles)
 
 
 def _pictures(paper: Paper, tested: Sequence[Tested]) -> Iterator[tuple[str, list[Strip]]]:
-    """They show the scenario that the paper pictures, or else the first that was run."""
+    """Titled rows of example detections, from the scenario that the paper pictures, or else the first one run."""
     pictured = [one for one in tested if one.entry.row.name in paper.pictured]
     if not pictured:
         return

@@ -30,7 +30,7 @@ CHARACTER_WIDTHS = (
 )
 WIDEST_CHARACTER = 8.8
 HEADER_LETTERS = 10  # in one line
-LONGEST_WORD = 14  # that has a header's line to itself
+LONGEST_WORD = 14  # letters in one line of a header that is a single word
 INDENT = 9  # of a wrapped name's later lines
 BOLD_WIDENING = 1.16
 FLOATS_PER_FLUSH = 16  # LaTeX can hold only so many floats that are not placed yet
@@ -162,7 +162,7 @@ def _float(sheet: Sheet, title: str, label: str) -> str:
 
 
 def _label(section: Section, sheet: Sheet, taken: set[str]) -> str:
-    """Such as `tab:rpa-table-1-day-night-map`. It is added to those that are `taken`."""
+    """A LaTeX label that is not `taken`, such as `tab:rpa-table-1-day-night-map`. It is added to `taken`."""
     words = re.findall("[a-z0-9]+", f"{section.title.partition(': ')[0]} {sheet.kind}".lower())
     label = "tab:" + "-".join(words)
     while label in taken:

@@ -27,7 +27,7 @@ def _any_measured(cells: Iterable[Cell]) -> bool:
 
 
 def _sheet(kind: str, sentences: Iterable[str], columns: Sequence[Column]) -> Sheet:
-    """Columns that hold no value are left out."""
+    """A sheet of the columns that hold a value, with `sentences` as its caption."""
     filled = [(header, values) for header, values in columns if any(value is not None for value in values)]
     rows = [list(row) for row in zip(*(values for _, values in filled), strict=True)]
     return Sheet(kind, " ".join(sentences), [header for header, _ in filled], rows)
@@ -90,7 +90,7 @@ class ScenarioReport:
         return [cell for cell in self.cells if cell["column"] == name]
 
     def _is_oracle(self, cell: Cell) -> bool:
-        """It also answers for a row that has not been measured."""
+        """Whether the cell's row is an oracle. It asks the sweep, so the row need not have been measured."""
         entries = (entry for entry in self.sweep.entries if entry.table.number == self.table.number)
         return any(entry.is_oracle for entry in entries if entry.row.name == cell["row"])
 
@@ -103,7 +103,7 @@ class ScenarioReport:
 
     @property
     def title(self) -> str:
-        """A table that quotes other methods is titled for its data, so a stand-in does not take that title."""
+        """The section's title. On a stand-in, a benchmark table's own title is left off, since it names other data."""
         if len(self.paper.tables) == 1:
             return f"{self.paper.title}, {self.data_name}"
         title = f"{self.paper.title}, Table {self.table.number}, {self.data_name}"
@@ -168,7 +168,7 @@ class ScenarioReport:
         return _sheet("map", [*sentences, *self._legend(means), *self._provenance()], columns)
 
     def _columns_sheet(self) -> Sheet | None:
-        """Each class, or each other measure that the paper's table has."""
+        """A sheet with a column for each class, or for each other measure that the paper's table has."""
         names = [name for name in dict.fromkeys(cell["column"] for cell in self.cells) if name != MEAN]
         if not _any_measured(cell for name in names for cell in self._column(name)):
             return None
@@ -246,7 +246,7 @@ class ScenarioReport:
         yield from self._by_row("in the paper", remarks, self.means)
 
     def section(self, *, brief: bool) -> Section:
-        """A brief one has no sheets, and only says why nothing was measured."""
+        """The scenario's section. A `brief` one has no sheets, and only says why nothing was measured."""
         if brief:
             reason = next(cell["reason"] for cell in self.cells if cell["status"] == "not run")
             return Section(self.place, self.title, [], [f"not run: {reason}"])
@@ -259,7 +259,7 @@ def _reports(sweep: Sweep, results: Results) -> list[ScenarioReport]:
 
 
 def sections(sweep: Sweep, results: Results) -> list[Section]:
-    """Beside measurements, a scenario that has none gets its reason alone."""
+    """A section for each scenario. If some were measured, each of the others only says why it was not."""
     measured = _any_measured(results["cells"])
     return [report.section(brief=measured and not report.measured) for report in _reports(sweep, results)]
 

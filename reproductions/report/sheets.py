@@ -27,7 +27,7 @@ class Sheet(NamedTuple):
     kind: str
     """One word that tells it from the other sheets of its section."""
     caption: str
-    """What a reader needs to know who sees this sheet alone. It holds no command."""
+    """All that a reader needs to understand this sheet by itself. Shell commands go in the section's notes."""
     headers: list[str]
     rows: list[list[Value]]
 

@@ -1,4 +1,4 @@
-"""The report for a terminal, as Markdown and as CSV. In each format, a name stays text whatever it holds."""
+"""The report for a terminal, as Markdown and as CSV. Names are escaped, so none is read as markup or a formula."""
 
 import csv
 import io
@@ -18,7 +18,7 @@ CSV_COLUMNS = (
 
 
 def _table(sheet: Sheet, style: str, escape: Callable[[str], str] = str, bold: str = "") -> str:
-    """`bold` is put on both sides of a best value."""
+    """The sheet as text, in one of tabulate's styles. `bold` is put on both sides of a best value."""
 
     def text(value: Value) -> str:
         if isinstance(value, Number):

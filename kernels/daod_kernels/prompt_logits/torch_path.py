@@ -8,7 +8,7 @@ from daod_kernels.products import product
 
 
 def _inverse_norms(rows: Tensor) -> Tensor:
-    """A row of zeros gets 0, and so has cosine 0 and no gradient."""
+    """The inverse norm of each row. A row of zeros gets 0, and so has cosine 0 and no gradient."""
     return torch.linalg.vector_norm(rows, dim=1).reciprocal_().nan_to_num_(nan=torch.nan, posinf=0.0)
 
 

@@ -9,7 +9,7 @@ from daod_kernels.roi_align.geometry import Grid, Pyramid, as_rois, poolable
 
 
 def pool(pyramid: Pyramid, boxes: Tensor, grid: Grid) -> Tensor:
-    """One node a level. Each is given all boxes, so that no shape depends on values.
+    """Record one `RoiAlign` node for each level. Each is given all boxes, so that no shape depends on values.
 
     A box that a node is not to pool is shrunk to a point there, which costs little, and its result is not used.
     """

@@ -17,7 +17,7 @@ def roi_align(
     sampling_ratio: int = -1,
     aligned: bool = False,
 ) -> Tensor:
-    """torchvision's, with the casts that it needs: it lacks bfloat16, and float16 boxes are too coarse.
+    """torchvision's RoIAlign in at least float32, since it lacks bfloat16, and float16 boxes are too coarse.
 
     The arguments and the result are those of `daod_kernels.roi_align`.
     """

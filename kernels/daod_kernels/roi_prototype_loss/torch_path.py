@@ -12,7 +12,7 @@ from daod_kernels.roi_align.torch_sparse import as_rows, box_matrices, summed_ma
 
 __all__ = ["backward", "empty_outputs", "forward"]
 
-CAM_BOXES = 32  # whose bins are in memory at once, for the gradient of `cam`
+CAM_BOXES = 32  # how many boxes are pooled at once for the gradient of `cam`
 
 
 def forward(

@@ -41,7 +41,7 @@ class Plan(NamedTuple):
         return Plan(groups, group_images, group_boxes, pixels, torch.sym_min(most_boxes, group_boxes))
 
     def parts(self) -> list[Part]:
-        """There is always one, which is empty if there are no boxes."""
+        """The parts that the boxes are split into. There is always one, which is empty if there are no boxes."""
         firsts = range(0, self.group_boxes, self.part_boxes) if self.group_boxes else [0]
         return [
             Part(first, min(self.part_boxes, self.group_boxes - first), self.group_boxes, self.group_images)
@@ -67,7 +67,7 @@ class Plan(NamedTuple):
 def empty_outputs(
     input: Tensor, prototypes: Tensor, cam: Tensor | None, labels: Tensor, valid: Tensor | None, boxes: Tensor, *_: Any
 ) -> list[Tensor]:
-    """Those of the loss on pooled rows, then the first part's maps."""
+    """Tensors like those that `triton_contrast.contrast` returns, and then the first part's maps."""
     plan = Plan.of(input, boxes)
     return [*triton_contrast.empty_outputs(input, prototypes, cam, labels), plan.empty_maps(input, plan.part_boxes)]
 

@@ -32,7 +32,7 @@ SOURCES = {
 
 
 def published_mean(method: str, scenario: Scenario) -> Published | None:
-    """From the first of the method's sources that has this scenario."""
+    """The method's published mAP, from the first of its sources that has this scenario."""
     for source in SOURCES.get(method, ()):
         for table in source.tables:
             for row in table.rows:

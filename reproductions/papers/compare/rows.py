@@ -86,7 +86,7 @@ ON_THE_SHARED_DETECTOR = (
 
 
 def _dapro(scenario: Scenario) -> Row:
-    """In its paper's scenarios, it has that paper's image sizes and words for the domains."""
+    """The row for DA-Pro. In its paper's scenarios, it takes that paper's image sizes and names for the domains."""
     own = next((other.method for other in DAPROS_SCENARIOS if other.name == scenario.name), named_method("dapro"))
     return Row(
         "dapro",

@@ -37,7 +37,7 @@ def full_name(scenario: Scenario) -> str:
 
 
 def _is_named(scenario: Scenario, name: str) -> bool:
-    """Each side may be its data set's name or the papers' abbreviation, with any kind of arrow between them."""
+    """Whether `name` means this scenario. Each side may be a set's name or its abbreviation, joined by any arrow."""
     source, *target = ARROW.split(name.casefold().strip(), maxsplit=1)
     short_source, short_target = scenario.name.casefold().split("→")
     targets = (short_target, scenario.target, scenario.target.removesuffix("-cityscapes"))
