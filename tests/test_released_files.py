@@ -1,23 +1,30 @@
-"""What earlier releases wrote still opens. `released/VERSION` holds tiny files of each kind from that release."""
+"""What each release wrote still opens. `released/VERSION` holds tiny files of each kind from that release."""
 
+import io
 import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 import daod
+from benchmarks import summary
 from benchmarks.networks import random_clip, random_convnext, random_vgg, saved
 from daod.adaptation import record as run_record
 from daod.data import open_dataset
+from daod.inference.journal import open_journal
 from daod.methods import teacher
 from daod.runtime import tensor_files
 from daod.training.run import Run
 from daod.training.trainer import Trainer
+from reproductions.engine.measuring import stored_results
 from reproductions.engine.results_file import read_measured
+from reproductions.papers.rpa.figures import pictures
 
 RELEASED = Path(__file__).parent / "released"
 IMAGE = (torch.arange(3 * 128 * 192).view(3, 128, 192) * 7 % 251).byte()
@@ -29,6 +36,9 @@ INTERRUPTED = {
     "0.2.0/rpa": ("alignment", [58, 59]),
     "0.2.0/rpa-source-only": ("source-only", [58, 59]),
     "0.2.0/dapro": ("prompts", [18, 19]),
+    "0.3.0/teacher": ("teacher", [38, 39]),
+    "0.3.0/rpa": ("alignment", [58, 59]),
+    "0.3.0/dapro": ("prompts", [18, 19]),
 }
 OF_METHODS_THAT_ARE_GONE = ("0.2.0/teacher-rpa", "0.2.0/teacher-dapro")
 
@@ -66,15 +76,18 @@ def interrupted(shapes, tmp_path, monkeypatch):
         stage.mkdir(parents=True)
         shutil.copy(RELEASED / folder / "checkpoint.safetensors", stage)
         record = json.loads((RELEASED / folder / "run.json").read_text())
-        monkeypatch.setattr(Run, "weights_digest", record["weights"])
-        record |= {role: record[role] and open_dataset(shapes[role], role).fingerprint for role in ("source", "target")}
+        identity = record.get("identity", record)  # Format 1 has all its keys at the top.
+        monkeypatch.setattr(Run, "weights_digest", identity["weights"])
+        for role in ("source", "target"):
+            identity[role] = identity[role] and open_dataset(shapes[role], role).fingerprint
         (tmp_path / "out/run.json").write_text(json.dumps(record))
-        method = record["method"]
+        given = identity | record.get("options", {})
+        method = given["method"]
         if "dapro" in method:
             network = random_clip(4)
         else:
             network = random_vgg(1) if method.startswith("rpa") else random_convnext(4, (1, 1, 2, 1))
-        options = {name: record[name] for name in ("method", "scale", "steps", "precision") if name in record}
+        options = {name: given[name] for name in ("method", "scale", "steps", "precision", "set") if name in given}
         data = {"source": shapes["source"], "target": shapes["target"]}
         return options | data | {"out": tmp_path / "out", "weights": saved(network, tmp_path / "weights")}
 
@@ -161,10 +174,50 @@ def test_stored_embeddings_are_found_under_their_name_and_read(last_stage, monke
     assert torch.equal(store.get(crop).embeddings[: len(stored)], stored)
 
 
-def test_results_can_be_compared_with_and_newer_ones_are_refused(tmp_path):
-    path = RELEASED / "0.1.0/results.json"
-    results = json.loads(path.read_text())
-    assert read_measured(path, "rpa")[2, "S→C", "Oracle", "mAP"] == results["cells"][-1]["measured"]
+@pytest.mark.parametrize("folder", ["0.1.0", "0.2.0/sweep", "0.3.0/sweep"])
+def test_results_can_be_compared_with(folder):
+    path = RELEASED / folder / "results.json"
+    cells = json.loads(path.read_text())["cells"]
+    wanted = {cell["row"]: cell["measured"] for cell in cells if cell["measured"] is not None}
+    assert {row: value for (_, _, row, _), value in read_measured(path, "rpa").items()} == wanted
+
+
+def test_results_of_a_newer_format_are_refused(tmp_path):
+    results = json.loads((RELEASED / "0.3.0/sweep/results.json").read_text())
     (tmp_path / "newer.json").write_text(json.dumps(results | {"format": 99}))
     with pytest.raises(daod.DaodError, match=r"newer\.json: has results format 99"):
         read_measured(tmp_path / "newer.json", "rpa")
+
+
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+def test_a_sweeps_detections_and_pictures_are_read_whole(release, shapes, tmp_path):
+    test = open_dataset(shapes["test"], "test")
+    for kind in ("detections", "pictures"):
+        stored = RELEASED / release / f"sweep/{kind}.safetensors"
+        shutil.copy(stored, tmp_path / f"{kind}-{test.fingerprint}.safetensors")
+    run = SimpleNamespace(stage_folders=[tmp_path], machine=SimpleNamespace(half=False))
+
+    read = {
+        f"{variant}.{name}": torch.from_numpy(column)
+        for variant, results in stored_results(run, test).items()
+        for name, column in results._asdict().items()
+    }
+    torch.testing.assert_close(read, load_file(RELEASED / release / "sweep/detections.safetensors"), rtol=0, atol=0)
+
+    stored = load_file(RELEASED / release / "sweep/pictures.safetensors")
+    shown = [int(name.removeprefix("cam")) for name in stored if name.startswith("cam")]
+    files = [file for _, strips in pictures({"row": run}, test, shown) for strip in strips for _, file in strip]
+    assert [Image.open(io.BytesIO(file)).format for file in files] == ["JPEG"] * len(stored)
+
+
+def test_an_unfinished_prediction_gives_back_its_images_and_frames(tmp_path):
+    with open_journal(Path(shutil.copy(RELEASED / "0.3.0/unfinished.jsonl", tmp_path)), {"MODEL": "0123"}) as journal:
+        assert [column.tolist() for column in journal["ab12 first.png"]] == [[[1.5, 2, 30, 40]], [2], [0.75]]
+        assert [frame.time for frame in journal.frames("cd34 drive.mp4")] == [0, 0.04]
+        assert "cd34 drive.mp4" not in journal
+
+
+def test_saved_ratios_can_be_compared_with():
+    saved_run = json.loads((RELEASED / "0.2.0/ratios.json").read_text())
+    slower = [record | {"ratio": 0.5} for record in saved_run["records"]]
+    assert summary.fallen(slower, saved_run) == ["prompt_logits 2048x1024 9 classes float32: 1.34x fell to 0.50x"]
