@@ -4,31 +4,33 @@ Tensors on the meta device have shapes and no values. So a step that read a valu
 one, would raise here.
 """
 
+import contextlib
 import functools
 import json
 import sys
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from benchmarks.networks import random_convnext, saved
 from daod.data import open_dataset
 from daod.detector.faster_rcnn import FasterRcnn
-from daod.methods import named_method
+from daod.methods import baselines, named_method
 from daod.runtime.device import Machine
 from daod.techniques.prototypes import Prototypes
 from daod.techniques.region_store import RegionStore, StoredRegions
 from daod.techniques.rpn_self_training import RpnSelfTraining
 from daod.training.run import Run
+from daod.training.stage import Technique, TechniqueSettings
 from daod.training.trainer import Trainer
 from tests.kernel_checks import needs_triton
-from tests.launches import recorded
+from tests.launches import launching_through, recorded
 from tests.steps import losses_of
 
 BUDGETS = json.loads(Path(__file__).with_name("operator_budgets.json").read_text())
@@ -39,6 +41,14 @@ OTHER_ROWS = {
     "soft labels": Prototypes(target_labels="soft", grad_cam="soft"),
     "Grad-CAM everywhere": Prototypes(target_labels="hard", grad_cam="all"),
     "RPN self-training": RpnSelfTraining(boxes=True),
+}
+COMPARED = {
+    "da-faster": baselines.DaFaster(),
+    "swda": baselines.Swda(),
+    "adaptive-teacher": baselines.AdaptiveTeacher(),
+    "mic": baselines.Mic(),
+    "aldi++": baselines.Aldi(),
+    "pyramid-rpa": baselines.PyramidRpa(),
 }
 
 
@@ -53,6 +63,63 @@ class OperatorCalls(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
+class Recording(TorchDispatchMode):
+    """What a CUDA graph would hold: each call, with its constants and the memory of each of its tensors."""
+
+    def __init__(self, batch):
+        super().__init__()
+        self.calls = []
+        self.tensors = []  # While they live, no other tensor takes their address.
+        self.own_memory = {}
+        self.own(batch)
+
+    def own(self, tensors):
+        """The batch, and whatever the passes make, is known by its number. Other memory is known by its address."""
+        for tensor in tree_leaves(tensors):
+            if isinstance(tensor, torch.Tensor):
+                self.tensors.append(tensor)
+                self.own_memory.setdefault(tensor.untyped_storage()._cdata, len(self.own_memory))
+
+    def place(self, tensor):
+        if tensor.is_cpu:
+            assert tensor.dim() == 0, "a graph cannot copy from the host"
+            return tensor.item()
+        self.tensors.append(tensor)
+        address = tensor.untyped_storage()._cdata
+        return self.own_memory.get(address, address), tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+
+    def add(self, *call, **options):
+        self.calls.append(tree_map_only(torch.Tensor, self.place, (call, options)))
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        on_device = any(isinstance(leaf, torch.Tensor) and leaf.is_meta for leaf in tree_leaves((args, result)))
+        if on_device and not operator.is_view:
+            self.add(operator, *args, **kwargs or {})
+            if not operator._schema.is_mutable:
+                self.own(result)
+        return result
+
+
+@dataclass(frozen=True)
+class Rising(TechniqueSettings):
+    """Has a weight that a graph would not follow."""
+
+    in_a_tensor: bool
+
+    def build(self, context):
+        return RisingWeight(context)
+
+
+class RisingWeight(Technique):
+    def begin(self, number):
+        in_a_tensor = self.context.stage.techniques[-1].in_a_tensor
+        self.weight = torch.full((), number, device="meta") if in_a_tensor else number
+
+    def losses(self, step):
+        return {"rising": self.weight * step.source.rpn.objectness.mean()}
+
+
 @pytest.fixture(scope="module")
 def atto_weights(tmp_path_factory):
     """As many blocks as ConvNeXt-Atto has, which is what decides the number of calls."""
@@ -61,17 +128,17 @@ def atto_weights(tmp_path_factory):
 
 @pytest.fixture
 def stage_of(weights, atto_weights, shapes, tmp_path):
-    def make(name, stage, batch_size=2, **changes):
+    def make(name, stage=None, batch_size=2, **changes):
         file = weights["dapro"] if "dapro" in name else weights["rpa"] if name.startswith("rpa") else atto_weights
         source = open_dataset(shapes["source"])
-        method = named_method(name).for_source(source)
+        method = (COMPARED.get(name) or named_method(name)).for_source(source)
         method = replace(
             method, scale="demo", steps=40, weights=file, overrides=(f"batch_size={batch_size}",), **changes
         )
         recipe = method.recipe(source.classes)
         machine = Machine(device="cpu", precision="float32")
         run = Run(recipe=recipe, source=source, target=source, seed=0, folder=tmp_path, machine=machine, weights=file)
-        return run, [one.name for one in recipe.stages].index(stage)
+        return run, [one.name for one in recipe.stages].index(stage) if stage else len(recipe.stages) - 1
 
     return make
 
@@ -96,17 +163,23 @@ def without_stored_regions(patch, device):
     patch.setattr(RegionStore, "get", lambda store, crop: regions(store.capacity))
 
 
-def calls_in_a_step(run, index, *, padded=False):
-    """Of a whole step on the meta device, optimiser included, through the Triton back end."""
+@contextlib.contextmanager
+def on_the_meta_device(run, index, *, padded):
+    """A trainer with the Triton back end, the number of its second step, and that step's batch."""
     number, batch = second_batch(run, index, padded=padded)
-    batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), batch)
-    with pytest.MonkeyPatch.context() as patch, recorded() as launches:
+    with pytest.MonkeyPatch.context() as patch:
         without_stored_regions(patch, "meta")
         optimizer = sys.modules["torch.optim.optimizer"]
         patch.setattr(optimizer, "_get_fused_kernels_supported_devices", lambda: ["meta"])
         trainer = run.trainer(FasterRcnn(run.recipe.detector, "triton").to("meta"), index)
         if labels := trainer.context.techniques.get("pseudo_labels"):
             labels.period = 100
+        yield trainer, number, tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), batch)
+
+
+def calls_in_a_step(run, index, *, padded=False):
+    """Of a whole step, optimiser included."""
+    with on_the_meta_device(run, index, padded=padded) as (trainer, number, batch), recorded() as launches:
         trainer.step(number, [batch])  # which makes the anchors and the optimiser's state
         launches.clear()
         with OperatorCalls() as calls:
@@ -114,6 +187,22 @@ def calls_in_a_step(run, index, *, padded=False):
     assert launches
     assert any("_fused_" in name for name in calls.counts)
     return calls.counts.total() + len(launches)
+
+
+def recordings_of_two_steps(run, index):
+    """Of an early step and of the last one. As on a GPU, one step has gone before them."""
+    recordings = []
+
+    def record(batch):
+        recordings.append(recording := Recording(batch))
+        with recording, launching_through(recording.add):
+            return trainer._both_passes(batch)
+
+    with on_the_meta_device(run, index, padded=True) as (trainer, number, batch):
+        trainer.graphs = record
+        for step in (number, number + 1, trainer.context.schedule.steps.stop - 1):
+            trainer.step(step, [batch])
+    return [recording.calls for recording in recordings[1:]]
 
 
 @needs_triton
@@ -127,6 +216,28 @@ def test_a_step_reads_nothing_back_and_keeps_to_its_budget_at_any_batch_size(nam
 @pytest.mark.parametrize("row", OTHER_ROWS)
 def test_the_other_rows_of_rpa_read_nothing_back(row, stage_of):
     assert calls_in_a_step(*stage_of("rpa", "alignment", alignment=OTHER_ROWS[row])) < 2000
+
+
+@needs_triton
+@pytest.mark.parametrize(("name", "stage"), [*STAGES, *((name, None) for name in COMPARED)])
+def test_every_step_makes_the_same_calls_on_the_same_memory_so_a_graph_can_replay_it(name, stage, stage_of):
+    early, last = recordings_of_two_steps(*stage_of(name, stage))
+    assert len(early) > 50
+    assert early == last
+
+
+@needs_triton
+@pytest.mark.parametrize("row", OTHER_ROWS)
+def test_a_graph_can_replay_the_other_rows_of_rpa(row, stage_of):
+    early, last = recordings_of_two_steps(*stage_of("rpa", alignment=OTHER_ROWS[row]))
+    assert early == last
+
+
+@needs_triton
+@pytest.mark.parametrize("in_a_tensor", [False, True])
+def test_the_recordings_differ_if_a_weight_is_not_updated_in_place(in_a_tensor, stage_of):
+    early, last = recordings_of_two_steps(*stage_of("source-only", extra_techniques=(Rising(in_a_tensor),)))
+    assert sum(first != second for first, second in zip(early, last, strict=True)) == 2  # once in each pass
 
 
 @pytest.mark.parametrize(("name", "stage"), STAGES)
