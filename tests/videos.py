@@ -9,9 +9,10 @@ def write_video(path, frames, rate=10, codec="libx264", pixel_format="yuv420p", 
     """From `[H, W, 3]` bytes, or `[H, W]` arrays of 16 bits. `prepare` may change the stream first."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", container_options=container_options) as container:
-        stream = container.add_stream(codec, rate, {"preset": "ultrafast", "crf": "12", "bf": "2"})
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt = pixel_format
+        options = {"preset": "ultrafast", "crf": "12"} if codec == "libx264" else {}
+        stream = container.add_stream(codec, rate, options | {"bf": "2"})
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
+        stream.codec_context.pix_fmt = pixel_format
         if prepare:
             prepare(stream)
         for pixels in frames:

@@ -8,6 +8,7 @@ from tyro.conf import Positional, arg
 
 import daod
 from daod.errors import DaodError
+from daod.runtime.files import model_file
 from daod.runtime.progress import say
 
 
@@ -31,6 +32,7 @@ class Export:
     def run(self) -> None:
         if self.out.exists():
             raise DaodError(f"{self.out}: exists already")
-        model = daod.load(self.model, device="cpu", max_detections=self.max_detections)
+        path = model_file(self.model)  # before torch is imported, which takes seconds
+        model = daod.load(path, device="cpu", max_detections=self.max_detections)
         model.export(self.out, batch=self.batch, size=self.size, half=self.half)
         say(f"Wrote {self.out}")

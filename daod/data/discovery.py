@@ -15,6 +15,7 @@ from daod.data.split_lists import ListReader, index_subset, list_root, listed_su
 from daod.data.splits import split_in_name
 from daod.errors import DaodError
 
+ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z")
 BY_FOLDER = {("labels", ".txt"): "yolo", ("label_2", ".txt"): "kitti", ("annotations", ".xml"): "voc"}
 """The format of label files whose content does not tell, because all of them are empty or broken."""
 
@@ -146,6 +147,8 @@ def file_subsets(inventory: Inventory, file: str) -> list[Subset]:
         if settings.splits:
             return _index_subsets(inventory, settings)
         return folder_subsets(Inventory(parent(file)))
+    if suffix(file) in ARCHIVES:
+        raise DaodError(f"{file}: is an archive; unpack it, and name the folder")
     kind = label_kind(file)
     if suffix(file) == ".json" and (kind is None or kind in set_files.FORMATS):
         return [set_files.file_subset(inventory, file, kind or "coco")]

@@ -87,7 +87,7 @@ def _opened(path: str | PathLike[str]) -> Iterator[Any]:
             raise VideoError(f"{path}: is not a readable video: it is empty")
         with (
             Path(path).open("rb") as file,
-            av.open(file, container_options=THIS_FILE_ALONE | NO_GENPTS, metadata_errors="replace") as container,
+            av.open(file, container_options=THIS_FILE_ALONE | NO_GENPTS) as container,
         ):
             stream = container.streams.best("video")
             if stream is None or stream.codec_context is None:

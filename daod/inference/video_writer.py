@@ -21,16 +21,17 @@ BT601 = 6  # FFmpeg's number for the colour matrix that it converts RGB with
 def write_video(path: Path, video: Sample, classes: Sequence[str], found: Iterable[Found]) -> None:
     """Write an upright MP4 file without sound. It has a frame for each of `found`, at that frame's own time."""
     av = import_av(video.path)
-    codec = "libx264" if "libx264" in av.codecs_available else "mpeg4"
+    codec, options = ("libx264", {"preset": "veryfast"}) if "libx264" in av.codecs_available else ("mpeg4", {})
     rate = Fraction(video_timing(video.path).rate).limit_denominator(1001)
     try:
         with replacing(path) as partial, partial.open("wb") as file, av.open(file, "w", "mp4") as container:
-            stream = container.add_stream(codec, rate, {"preset": "veryfast"}, time_base=TICK)
+            stream = container.add_stream(codec, rate, options, time_base=TICK)
+            encoder = stream.codec_context
             # Players want this pixel format, and it wants even sides.
-            stream.pix_fmt = "yuv420p"
-            stream.width = video.width + video.width % 2
-            stream.height = video.height + video.height % 2
-            stream.codec_context.colorspace = BT601
+            encoder.pix_fmt = "yuv420p"
+            encoder.width = video.width + video.width % 2
+            encoder.height = video.height + video.height % 2
+            encoder.colorspace = BT601
             ticks = -1
             for detections, frame in zip(found, read_video(video.path), strict=False):
                 picture = draw_detections(Image.fromarray(frame.pixels), *detections, classes=classes, min_score=0)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -238,3 +239,9 @@ def test_rows_that_could_be_polygons_or_key_points_are_refused_until_the_set_say
         open_dataset(tmp_path)
     trees.write(tmp_path / "data.yaml", "task: segment")
     assert open_dataset(tmp_path).samples[0].boxes[0, 3] == pytest.approx(35 if "-" in points else 40)
+
+
+def test_an_export_that_is_still_packed_is_named_as_an_archive(tmp_path):
+    archive = shutil.make_archive(tmp_path / "project-3", "zip", trees.coco(tmp_path / "cars"))
+    with pytest.raises(DaodError, match=r"project-3\.zip: is an archive; unpack it"):
+        open_dataset(archive, "source")

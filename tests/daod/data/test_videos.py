@@ -176,3 +176,10 @@ def test_without_the_decoder_its_install_command_is_named(tmp_path, monkeypatch)
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(DaodError, match=r"a\.mp4: is a video, which needs PyAV: pip install 'daod-suite\[video\]'"):
         open_dataset(tmp_path, "target")
+
+
+def test_a_title_that_is_not_utf_8_does_not_matter(tmp_path):
+    path = write_video(tmp_path / "a.avi", SCENES[:3], prepare=lambda stream: stream.metadata.update(title="Strasse"))
+    assert b"Strasse" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Strasse", "Stra\xdfe ".encode("latin-1")))
+    assert len(list(read_video(path))) == 3
