@@ -55,7 +55,8 @@ def detect_dataset(
 
 def detect_at(detector: FasterRcnn, settings: DetectorSettings, dataset: Dataset, *, half: bool = False) -> Results:
     """The detections with other settings, such as another size of the images."""
-    return detect_dataset(dataset, {"": Variant(detector.with_settings(settings))}, "Searching", half=half)[1][""]
+    title = f"Detecting at a short side of {settings.short_side}"
+    return detect_dataset(dataset, {"": Variant(detector.with_settings(settings))}, title, half=half)[1][""]
 
 
 def _chosen_labels(own: Sequence[str], chosen: Sequence[str]) -> list[int]:

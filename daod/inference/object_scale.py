@@ -31,6 +31,7 @@ MIN_SCORE = 0.5
 AGREEMENT_IOU = 0.6
 SAME_OBJECT_IOU = 0.3
 FEWEST_OBJECTS = 10
+TRIAL_SHARE = 0.25  # of the images, on which a larger zoom is tried first while too few objects are found
 PERCENTILES = (10, 50, 90)
 UNCHANGED = (0.62, 1.12)  # the factors that are not applied; too large an image does less harm than too small a one
 
@@ -98,6 +99,13 @@ def _starting_point(detector: FasterRcnn, target: Dataset, *, half: bool) -> Det
     return max(same_view, same_detail, key=certainty)
 
 
+def _is_promising(detector: FasterRcnn, settings: DetectorSettings, images: Dataset, *, half: bool) -> bool:
+    """Whether a part of the images shows its share of the objects that are needed. A large zoom costs much."""
+    part = spread_over(images, math.ceil(TRIAL_SHARE * len(images)))
+    scores = detect_at(detector, settings, part, half=half).scores
+    return (scores >= MIN_SCORE).sum() >= math.floor(TRIAL_SHARE * FEWEST_OBJECTS)
+
+
 def settings_for_target(detector: FasterRcnn, source: Dataset, target: Dataset, *, half: bool) -> DetectorSettings:
     """The detector's settings, with the size at which the target's objects are as large as the source's."""
     known = _log_sides(source, detector.settings)
@@ -106,13 +114,19 @@ def settings_for_target(detector: FasterRcnn, source: Dataset, target: Dataset, 
         return start
     images = _some_images(target, start)
     by_step: dict[int, Results] = {}
+    tried: set[int] = set()
     lowest, highest = -1, 1
     factor = 1.0
-    while untried := set(range(max(lowest, -MOST_ZOOM_STEPS), min(highest, MOST_ZOOM_STEPS) + 1)) - set(by_step):
+    found_too_few = False
+    while untried := set(range(max(lowest, -MOST_ZOOM_STEPS), min(highest, MOST_ZOOM_STEPS) + 1)) - tried:
         for step in sorted(untried):
-            by_step[step] = detect_at(detector, start.zoomed(ZOOM_STEP**step), images, half=half)
+            zoomed = start.zoomed(ZOOM_STEP**step)
+            if step < 0 or not found_too_few or _is_promising(detector, zoomed, images, half=half):
+                by_step[step] = detect_at(detector, zoomed, images, half=half)
+        tried |= untried
         found = _confirmed(list(by_step.values()))
-        if len(found.scores) < FEWEST_OBJECTS:
+        found_too_few = len(found.scores) < FEWEST_OBJECTS
+        if found_too_few:
             lowest, highest = lowest - 1, highest + 1
             continue
         factor = _wanted_factor(found, images, start, known)

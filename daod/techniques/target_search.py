@@ -80,6 +80,7 @@ class TargetSearcher(Technique):
         was_training, half = teacher.training, torch.is_autocast_enabled(teacher.device.type)
         settings = teacher.eval().settings
         if self.settings.find_scale and settings.image_size:
+            say("Measuring the size of the target's objects")
             settings = settings_for_target(teacher, context.source.dataset, self.target, half=half)
             say(f"The target's objects fit the detector when its short side has {settings.short_side} pixels")
         self.sides.copy_(torch.tensor([settings.short_side, settings.long_side]))

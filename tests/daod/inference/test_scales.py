@@ -1,6 +1,8 @@
 """Tiles, and the search for a target's scale."""
 
+from collections import Counter
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -89,7 +91,15 @@ def test_a_real_network_gives_a_large_image_more_room_unless_the_user_limits_it(
 
 @pytest.mark.parametrize(
     ("size", "side", "zoom"),
-    [(FRAME, 24, 1), (FRAME, 8, 3), (FRAME, 16, 1.5), (FRAME, 72, 1 / 3), (FRAME, 30, 1), ((1280, 720), 24, 1)],
+    [
+        (FRAME, 24, 1),
+        (FRAME, 8, 3),
+        (FRAME, 6, 4),
+        (FRAME, 16, 1.5),
+        (FRAME, 72, 1 / 3),
+        (FRAME, 30, 1),
+        ((1280, 720), 24, 1),
+    ],
 )
 def test_the_target_is_resized_until_its_objects_are_as_large_as_the_sources(size, side, zoom, detector_for, tmp_path):
     source = squares.dataset(tmp_path / "source", FRAME, squares.grid(FRAME, 24, 60))
@@ -105,10 +115,14 @@ def test_a_target_whose_small_objects_are_hidden_is_not_shrunk(detector_for, tmp
     assert settings_for_target(detector_for(FRAME), source, target, half=False).usual_zoom == 1
 
 
-def test_a_target_in_which_nothing_is_found_keeps_the_sources_size(detector_for, tmp_path):
+def test_a_target_in_which_nothing_is_found_keeps_its_size_and_is_seldom_enlarged(detector_for, tmp_path, monkeypatch):
     source = squares.dataset(tmp_path / "source", FRAME, squares.grid(FRAME, 24, 60))
-    empty = squares.dataset(tmp_path / "target", FRAME, np.zeros((0, 4))).unlabelled()
-    assert settings_for_target(detector_for(FRAME), source, empty, half=False).usual_zoom == 1
+    empty = squares.dataset(tmp_path / "target", FRAME, np.zeros((0, 4)), count=8).unlabelled()
+    detector, detect_batch = detector_for(FRAME), Mock(wraps=squares.detect_batch)
+    monkeypatch.setattr(batched, "_detect_batch", detect_batch)
+    assert settings_for_target(detector, source, empty, half=False).usual_zoom == 1
+    heights = Counter(image.pixels.shape[1] for call in detect_batch.call_args_list for image in call.args[0])
+    assert (heights[180], heights[360], heights[720]) == (8, 2, 2)
 
 
 def test_the_teachers_stage_crops_the_target_around_its_objects_and_the_model_keeps_the_scale(
