@@ -43,10 +43,9 @@ class TargetSearch(TechniqueSettings):
         trained_pixels = stage.steps * batches_per_step * images.batch_size * math.prod(images.crop or (0,))
         return min(math.ceil(self.searched_share * trained_pixels / image_pixels), MOST_IMAGES)
 
-    def detected_pixels(self, stage: Stage, earlier: Context) -> float:
-        target, settings = earlier.target.dataset, earlier.detector.settings
-        image_pixels = math.prod(input_size(*median_size(target), settings))
-        images = min(self.affordable_images(stage, earlier.batches_per_step, image_pixels), len(target))
+    def detected_pixels(self, stage: Stage, target: Dataset, detector: DetectorSettings, batches: int) -> float:
+        image_pixels = math.prod(input_size(*median_size(target), detector))
+        images = min(self.affordable_images(stage, batches, image_pixels), len(target))
         for_scale = USUAL_PASSES * measured_images(target, image_pixels) if self.find_scale else 0
         return (images + for_scale) * image_pixels / processes.count()
 

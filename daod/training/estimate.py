@@ -20,7 +20,9 @@ def steps_left(trainer: Trainer, later_stages: Sequence[Stage], closing_pixels: 
     crop_pixels = context.source.crop_sizes().prod(1).mean()
     step_pixels = context.own_batches_per_step * context.stage.images.batch_size * crop_pixels
     detected_pixels = closing_pixels + sum(
-        technique.detected_pixels(stage, context) for stage in later_stages for technique in stage.techniques
+        technique.detected_pixels(stage, context.target.dataset, context.detector.settings, context.batches_per_step)
+        for stage in later_stages
+        for technique in stage.techniques
     )
     later = sum(stage.steps * stage.cost for stage in later_stages) + DETECTION_COST * detected_pixels / step_pixels
     return context.schedule.steps.stop - trainer.next_step + later / (context.stage.cost or 1)

@@ -14,10 +14,11 @@ import torch
 from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
+from daod.data import Dataset
 from daod.detector.faster_rcnn import FasterRcnn
 from daod.detector.outputs import ABSENT, Depth, Outputs
 from daod.detector.padding import Padding
-from daod.detector.settings import FIXED
+from daod.detector.settings import FIXED, DetectorSettings
 from daod.detector.structures import Targets
 from daod.loading.batch import Batch
 from daod.loading.loader import Batches, loading
@@ -65,8 +66,8 @@ class TechniqueSettings:
         """Roughly the time that it adds to a step, where the detection loss takes 1. It only serves estimates."""
         return 0.0
 
-    def detected_pixels(self, stage: Stage, earlier: Context) -> float:
-        """Roughly how many pixels it detects in outside the steps, as seen from an earlier stage."""
+    def detected_pixels(self, stage: Stage, target: Dataset, detector: DetectorSettings, batches: int) -> float:
+        """Roughly how many pixels it detects in outside the steps, each of which has this many `batches`."""
         return 0.0
 
     def build(self, context: Context) -> Technique:

@@ -1,8 +1,6 @@
 """What a sweep has yet to do, and roughly the disk and the time that it needs."""
 
-import functools
 import math
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,37 +8,27 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from daod.cli.running import table
 from daod.data import Dataset, ReadOptions, Sample
 from daod.data.official import OFFICIAL
-from daod.detector.faster_rcnn import FasterRcnn
-from daod.detector.outputs import Depth
-from daod.detector.settings import DetectorSettings
-from daod.detector.structures import full_canvas
 from daod.errors import DaodError
-from daod.loading.images import resized
+from daod.runtime.device import keep_freed_memory
 from daod.runtime.progress import duration, say
 from daod.techniques.prompts import Prompts
 from daod.techniques.region_store import crop_bytes
 from daod.training.run import Run
-from daod_kernels.products import product
 from reproductions import demo_data
 from reproductions.engine.domains import Domains
 from reproductions.engine.sweep import Sweep
 from reproductions.engine.tasks import State, Task, Testing, Training, task_graph
+from reproductions.engine.timing import Timer, cost_of, resized_size
 from reproductions.tables import Scenario
 
 TOKEN_OPERATIONS = 0.15e9  # of both passes through CLIP's text encoder
 TOKENS_PER_CLASS = 7
-PASSES = 3  # a forward and a backward pass cost this many forward passes
-# The time of one operation, where one of a large float32 matrix product takes 1. The GPU's is a guess.
-SLOWDOWN = {"cpu": 0.7, "cuda": 1.5}
 TYPICAL_IMAGE = (2048, 1024)
 FOG_LEVELS = 3
-PROBE_SIDE = 256
 
 
 class Line(NamedTuple):
@@ -50,15 +38,7 @@ class Line(NamedTuple):
     steps: int | None
     state: State
     size: float  # in bytes
-    operations: float
-
-
-class Cost(NamedTuple):
-    """What a detector takes: the operations of its forward pass, and the bytes of its weights."""
-
-    per_pixel: float
-    per_region: float
-    size: int
+    seconds: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,39 +80,7 @@ def _planned_domains(sweep: Sweep, scenario: Scenario) -> Domains:
     return Domains(source=source, target=target, labelled_target=target, test=test)
 
 
-def _operations_per_second(device: torch.device) -> float:
-    side = 1024 if device.type == "cpu" else 8192
-    matrix = torch.ones(side, side, device=device)
-    times = []
-    for _ in range(4):
-        started = time.perf_counter()
-        product(matrix, matrix)[0, 0].item()
-        times.append(time.perf_counter() - started)
-    return 2 * side**3 / min(times) / SLOWDOWN.get(device.type, 1)
-
-
-@functools.cache
-def _cost(settings: DetectorSettings) -> Cost:
-    """Counted on the meta device, which computes nothing."""
-    with torch.device("meta"), torch.no_grad():
-        detector = FasterRcnn(settings, "torch")
-        with FlopCounterMode(display=False) as on_pixels:
-            outputs = detector(full_canvas(torch.zeros(1, 3, PROBE_SIDE, PROBE_SIDE)), Depth.RPN)
-        with FlopCounterMode(display=False) as on_regions:
-            detector.embed(outputs, torch.zeros(1, 100, 4))
-    size = sum(tensor.nbytes for tensor in detector.state_dict().values())
-    return Cost(on_pixels.get_total_flops() / PROBE_SIDE**2, on_regions.get_total_flops() / 100, size)
-
-
-def _forward(run: Run, crop: tuple[int, int] | None, regions: int) -> float:
-    """The operations of a forward pass over one image of the size of the source's first."""
-    settings, sample = run.recipe.detector, run.source.samples[0]
-    size = resized(sample.width, sample.height, settings.short_side, settings.long_side)
-    cost = _cost(settings)
-    return cost.per_pixel * math.prod(map(min, size, crop or size)) + cost.per_region * regions
-
-
-def _prompt_lines(task: Training, prompts: Prompts, size: float) -> Iterator[Line]:
+def _prompt_lines(task: Training, prompts: Prompts, size: float, timer: Timer) -> Iterator[Line]:
     run, stage = task.run, task.run.recipe.stages[task.index]
     settings = run.recipe.detector
     if task.stores_regions:
@@ -141,36 +89,30 @@ def _prompt_lines(task: Training, prompts: Prompts, size: float) -> Iterator[Lin
         domains = [run.target] if stage.is_oracle else [run.source, run.target]
         crops = sum(min(drawn, prompts.stored_crops or 2 * len(dataset)) for dataset in domains)
         regions = prompts.stored_regions or settings.rpn.train_proposals[1]
-        operations = crops * _forward(run, stage.images.crop, regions)
-        yield Line(
-            f"{task.run_title}, storing embeddings", None, task.state, crops * crop_bytes(settings, regions), operations
-        )
+        seconds = timer.counted(crops * cost_of(settings).operations(resized_size(run, stage.images.crop), regions))
+        title = f"{task.run_title}, storing embeddings"
+        yield Line(title, None, task.state, crops * crop_bytes(settings, regions), seconds)
     tokens = prompts.shared_tokens + 2 * (prompts.domain_tokens + TOKENS_PER_CLASS * len(settings.classes))
-    yield Line(task.title, stage.steps, task.state, size, stage.steps * tokens * TOKEN_OPERATIONS)
+    yield Line(task.title, stage.steps, task.state, size, timer.counted(stage.steps * tokens * TOKEN_OPERATIONS))
 
 
-def _lines(task: Task) -> Iterator[Line]:
+def _lines(task: Task, timer: Timer) -> Iterator[Line]:
     if isinstance(task, Testing):
-        run = next(iter(task.runs.values()))
-        operations = len(task.test) * _forward(run, None, run.recipe.detector.rpn.test_proposals[1])
-        yield Line(task.title, None, task.state, 0, operations)
+        yield Line(task.title, None, task.state, 0, len(task.test) * timer.detection(next(iter(task.runs.values()))))
         return
     assert isinstance(task, Training)
-    recipe = task.run.recipe
-    stage = recipe.stages[task.index]
-    copies = 1 if recipe.schedule(task.index).ends_here else 3  # the optimiser's two moments are kept for the next
-    size = copies * _cost(recipe.detector).size
+    run = task.run
+    stage = run.recipe.stages[task.index]
+    copies = 1 if run.recipe.schedule(task.index).ends_here else 3  # the optimiser's two moments are kept for the next
+    size = copies * cost_of(run.recipe.detector).size
     if isinstance(prompts := stage.techniques[0], Prompts):
-        yield from _prompt_lines(task, prompts, size)
-    else:
-        image = _forward(task.run, stage.images.crop, recipe.detector.head.samples)
-        yield Line(
-            task.title,
-            stage.steps,
-            task.state,
-            size,
-            stage.steps * stage.cost * stage.images.batch_size * PASSES * image,
-        )
+        yield from _prompt_lines(task, prompts, size, timer)
+        return
+    seconds = stage.steps * timer.step(run, stage) if stage.steps else 0
+    searched = sum(one.detected_pixels(stage, run.target, run.recipe.detector, 1) for one in stage.techniques)
+    if searched:
+        seconds += searched / math.prod(resized_size(run)) * timer.detection(run)
+    yield Line(task.title, stage.steps, task.state, size, seconds)
 
 
 def open_data_if_useful(sweep: Sweep) -> None:
@@ -199,12 +141,13 @@ def _planned_tasks(sweep: Sweep) -> Mapping[Path, Task]:
 
 def describe_plan(sweep: Sweep) -> str:
     machine = sweep.options.machine
-    lines = [line for task in _planned_tasks(sweep).values() for line in _lines(task)]
+    keep_freed_memory()  # as a run does
+    timer = Timer(machine)
+    lines = [line for task in _planned_tasks(sweep).values() for line in _lines(task, timer)]
     left = [line for line in lines if line.state != "done"]
-    rate = _operations_per_second(machine.torch_device())
-    rows = [[line.title, line.steps, line.state, line.size / 1e9, duration(line.operations / rate)] for line in lines]
+    rows = [[line.title, line.steps, line.state, line.size / 1e9, duration(line.seconds)] for line in lines]
     gigabytes = sum(line.size for line in left) / 1e9
-    seconds = sum(line.operations for line in left) / rate
+    seconds = sum(line.seconds for line in left)
     return (
         f"{table(rows, ['Stage, under the first row that needs it', 'Steps', 'State', 'GB', 'Time'])}\n\n"
         f"{len(left)} of {len(lines)} are left. They need about {gigabytes:,.1f} GB in {sweep.out}, "

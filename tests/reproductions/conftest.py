@@ -4,7 +4,12 @@ import pytest
 
 from daod.training.run import Run
 from reproductions.cli import main
-from reproductions.engine import verdicts
+from reproductions.engine import timing, verdicts
+
+
+@pytest.fixture(autouse=True)
+def _brief_timing(monkeypatch):
+    monkeypatch.setattr(timing, "TIMING_SECONDS", 0)
 
 
 @pytest.fixture

@@ -91,12 +91,9 @@ def means(results, scenario="C→F"):
 
 @each_paper
 def test_a_plan_needs_neither_data_nor_weights(paper, command, tmp_path):
-    assert (
-        command(main, paper, "--plan", "--tables", "all", "--scale", "paper", "--weights", "absent", "--out", tmp_path)[
-            0
-        ]
-        == 0
-    )
+    options = ("--tables", "all", "--scale", "paper", "--weights", "absent", "--out", tmp_path)
+    status, _, said = command(main, paper, "--plan", *options)
+    assert status == 0, said
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["format"] == 1
     assert {cell["status"] for cell in results["cells"]} == {"quoted", "not run"}

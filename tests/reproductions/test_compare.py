@@ -1,4 +1,5 @@
 import csv
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 
 from daod.detector import pretrained
 from daod.methods import DaPro
+from reproductions.engine import timing
 from reproductions.engine.sweep import Sweep
 from reproductions.options import Options
 from reproductions.papers.compare.scenarios import SCENARIOS, full_name
@@ -132,3 +134,17 @@ def test_an_option_that_does_not_apply_is_refused(paper, args, cause, compare):
     status, printed, results = compare(*args, paper=paper)
     assert (status, results) == (1, None)
     assert cause in printed
+
+
+def test_a_plan_multiplies_the_time_of_one_step_and_of_one_detection(compare, own_data, monkeypatch):
+    def ten_seconds(work, device):
+        work()
+        return 10
+
+    monkeypatch.setattr(timing, "least_seconds", ten_seconds)
+    monkeypatch.setattr(timing, "operations_per_second", lambda device: 1e15)
+    _, plan, _ = compare(*own_data, "--methods", "aldi++", "--plan")
+    times = dict(re.findall(r"(\S+, \S+) +\S+ +to do +\S+ +(\S+)", plan))
+    assert times["source-only, burn-in"] == "0:00:10"  # one step
+    assert times["aldi++, aldi"] == "0:00:24"  # one step, in which the distillation costs 1.4 more
+    assert times["aldi++, testing"] == "0:00:40"  # 4 images
