@@ -23,6 +23,9 @@ from daod.inference.inputs import load_inputs
 from daod.runtime.device import Machine
 
 INFERRED_IMAGES = 8 if GPU else 2
+MODES = {"eager": Machine(), "compiled": Machine(compile=True, cuda_graphs=GPU)}
+if GPU:
+    MODES["replayed"] = Machine(cuda_graphs=True)
 PER_CALL = ("seconds", "peer_seconds", "card_seconds", "peer_card_seconds", "launches", "waits")
 
 
@@ -34,17 +37,18 @@ def compare(benchmark, ours, peers, *, divide_by, **facts):
     record.update({key: record[key] / divide_by for key in PER_CALL if key in record}, **facts)
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", CASES)
-def test_step(benchmark, name, compiled, tmp_path_factory):
+def test_step(benchmark, name, mode, tmp_path_factory):
     """With `--compile`, the peer is the faster of the eager and the compiled plain form."""
-    trainer = trainer_of(name, tmp_path_factory.getbasetemp(), Machine(compile=compiled))
+    machine = MODES[mode]
+    trainer = trainer_of(name, tmp_path_factory.getbasetemp(), machine)
     trainer.monitor.report_if_due = lambda *args: None  # rare work, which may wait
     peers = {"plain": warmed_up(plain_round(name, trainer, compiled=False))}
-    if compiled:
+    if machine.compile:
         peers["plain, compiled"] = warmed_up(plain_round(name, trainer, compiled=True))
     precision = "bfloat16" if trainer.objective.mixed_precision else "float32"
-    case = f"{SCALE} scale, {precision}" + (", --compile" if compiled else "")
+    case = f"{SCALE} scale, {precision}" + ", --compile" * machine.compile + ", --cuda-graphs" * machine.cuda_graphs
     targets = {"target": 2, "least_busy_share": 0.9, "most_waits": 0} if GPU else {}
     with closing(trainer.run(name)) as steps:
         ours = warmed_up(a_round_of(steps))

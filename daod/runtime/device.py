@@ -34,8 +34,8 @@ class Machine:
     """Detect in half precision, and not in float32: in float16 on a GPU, and in bfloat16 on a CPU."""
     compile: bool = False
     """Train under torch.compile. The first steps then take minutes."""
-    no_cuda_graphs: bool = False
-    """Run each training step's Python anew. By default, a step on one GPU is recorded once and then replayed."""
+    cuda_graphs: bool = False
+    """On one GPU, record a training step as a CUDA graph and replay it, in place of running its Python each time."""
     workers: int | None = None
     """The processes that load training images. By default, one for each spare core with a GPU on Linux, and else 0."""
 
@@ -101,7 +101,7 @@ class DetectingMachine(Machine):
     # A command that only detects does not offer the options of training.
     precision: Suppress[Literal["auto", "float32", "bfloat16"]] = "auto"
     compile: Suppress[bool] = False
-    no_cuda_graphs: Suppress[bool] = False
+    cuda_graphs: Suppress[bool] = False
     workers: Suppress[int | None] = None
 
 

@@ -79,8 +79,10 @@ class GraphedPasses:
     def _may_record(self) -> bool:
         """A step that needs much of the GPU's memory keeps the GPU busy without a graph."""
         total_memory = torch.cuda.get_device_properties(self.device).total_memory
-        has_room = torch.cuda.max_memory_allocated() < MAX_MEMORY_SHARE * total_memory
-        return self._recordable and has_room and len(self.recordings) < MAX_GRAPHS
+        if self._recordable and torch.cuda.max_memory_allocated() > MAX_MEMORY_SHARE * total_memory:
+            self._recordable = False
+            say(f"No more CUDA graphs are recorded, since a step needs over {MAX_MEMORY_SHARE:.0%} of the GPU's memory")
+        return self._recordable and len(self.recordings) < MAX_GRAPHS
 
     def _record(self, shape: Hashable, batch: Batch) -> None:
         """Recording runs no kernel, so a recording that fails has changed nothing."""

@@ -138,7 +138,7 @@ class Run:
             context,
             mixed_precision=self.machine.mixes_precision(),
             compiled=self.machine.compile,
-            cuda_graphs=not self.machine.no_cuda_graphs,
+            cuda_graphs=self.machine.cuda_graphs,
         )
 
     def train(self, title: str, last_stage: int = -1, *, closing_pixels: float = 0) -> FasterRcnn:

@@ -13,7 +13,7 @@ from daod.detector.outputs import Depth
 from daod.errors import DaodError
 from daod.loading.batch import Batch
 from daod.runtime import processes
-from daod.runtime.progress import track
+from daod.runtime.progress import say, track
 from daod.training.cuda_graphs import GraphedPasses
 from daod.training.monitor import Monitor
 from daod.training.objective import BatchResult, Objective
@@ -23,11 +23,15 @@ from daod.training.stage import Context, seed_torch
 MAX_COMPILED_SHAPES = 64
 
 
-def _suits_cuda_graphs(context: Context) -> bool:
-    """The operators' PyTorch path reads values back, and DistributedDataParallel runs Python in the backward pass."""
-    detector = context.detector
-    on_one_gpu = detector.device.type == "cuda" and processes.count() == 1
-    return on_one_gpu and detector.kernels != "torch" and all(one.replayable for one in context.stage.techniques)
+def _obstacle_to_graphs(context: Context) -> str | None:
+    """Why the stage cannot be replayed as CUDA graphs, or None if it can."""
+    if unfit := [key for key, settings in context.stage.keyed_techniques().items() if not settings.replayable]:
+        return f"the technique {unfit[0]} is not marked as replayable"
+    if context.detector.device.type != "cuda" or processes.count() > 1:
+        return "they need a single GPU"  # DistributedDataParallel runs Python in the backward pass.
+    if context.detector.kernels == "torch":
+        return "the operators' PyTorch path waits for the GPU"
+    return None
 
 
 class Trainer:
@@ -59,7 +63,9 @@ class Trainer:
             torch._dynamo.config.recompile_limit = MAX_COMPILED_SHAPES
             self.objective.compile(dynamic=False)
         self.graphs = None
-        if cuda_graphs and _suits_cuda_graphs(context):
+        if cuda_graphs and (obstacle := _obstacle_to_graphs(context)):
+            say(f"Stage {context.stage.name!r} runs without CUDA graphs, since {obstacle}")
+        elif cuda_graphs:
             self.graphs = GraphedPasses(self._both_passes, self.detector.device)
 
     def step(self, number: int, batches: Sequence[Batch]) -> None:

@@ -1,4 +1,4 @@
-"""The commands on a GPU with their default settings: bfloat16, Triton, CUDA graphs and loader workers."""
+"""The commands on a GPU, where they use bfloat16, Triton and loader workers."""
 
 import json
 import signal
@@ -20,9 +20,10 @@ ON_THE_GPU = ("--device", "cuda", "--scale", "demo", "--workers", 2)
 STEPS = 24
 
 
+@pytest.mark.parametrize("graphs", [(), ("--cuda-graphs",)], ids=["default", "graphs"])
 @pytest.mark.parametrize("method", ["teacher", "rpa", "dapro"])
 def test_an_interrupted_run_ends_in_a_model_that_a_cpu_agrees_with(
-    method, command, shapes, weights, tmp_path, monkeypatch
+    method, graphs, command, shapes, weights, tmp_path, monkeypatch
 ):
     real, steps = Trainer.step, []
 
@@ -34,7 +35,7 @@ def test_an_interrupted_run_ends_in_a_model_that_a_cpu_agrees_with(
 
     monkeypatch.setattr(Trainer, "step", interrupted_once)
     data = ("--source", shapes["source"], "--target", shapes["target"], "--weights", weights[method])
-    train = ("train", "--method", method, *data, "--steps", STEPS, "--out", tmp_path / "run", *ON_THE_GPU)
+    train = ("train", "--method", method, *data, "--steps", STEPS, "--out", tmp_path / "run", *ON_THE_GPU, *graphs)
     assert command(main, *train)[0] == 130
     status, _, said = command(main, *train)
     assert (status, len(steps)) == (0, STEPS), said

@@ -68,7 +68,7 @@ def losses_by_stage(weights, shapes, tmp_path):
             target=open_dataset(shapes["target"]),
             seed=0,
             folder=tmp_path / str(cuda_graphs),
-            machine=Machine(device="cuda", precision="float32", no_cuda_graphs=not cuda_graphs, workers=1),
+            machine=Machine(device="cuda", precision="float32", cuda_graphs=cuda_graphs, workers=1),
             weights=weights[network],
             batches_per_step=batches,
         )
@@ -114,6 +114,15 @@ def test_a_step_that_waits_for_the_gpu_goes_on_without_a_graph_and_says_so(losse
     assert tried[-1][2] == 0
     assert capsys.readouterr().err.count("cannot be recorded as a CUDA graph") == 1
     assert_same_steps(tried, plain)
+
+
+@pytest.mark.parametrize(
+    ("techniques", "cause"), [((), "they need a single GPU"), ((Counting(),), "the technique Counting is not marked")]
+)
+def test_a_stage_that_cannot_have_graphs_says_why(techniques, cause, make_run, capsys):
+    run = replace(make_run("teacher", extra_techniques=techniques), machine=Machine(cuda_graphs=True))
+    assert run.trainer(run.start(), 1).graphs is None
+    assert f"Stage 'teacher' runs without CUDA graphs, since {cause}" in capsys.readouterr().err
 
 
 def test_a_users_subclass_is_replayable_only_if_it_says_so():
