@@ -27,9 +27,13 @@ def reproduce_rpa(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run the tests; `-- --benchmark` runs the benchmarks."""
+    """Run the tests, in a process for each core. With arguments, such as `-- --benchmark`, it is plain pytest."""
     install(session, ".[dev]")
-    session.run("pytest", *session.posargs)
+    if session.posargs:
+        session.run("pytest", *session.posargs)
+    else:
+        options = ("--numprocesses=logical", "--maxprocesses=4", "--dist=loadfile", "--benchmark-disable")
+        session.run("pytest", *options, env={"OMP_NUM_THREADS": "1"})
 
 
 @nox.session
