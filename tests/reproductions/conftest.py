@@ -5,6 +5,7 @@ import pytest
 from daod.training.run import Run
 from reproductions.cli import main
 from reproductions.engine import timing, verdicts
+from reproductions.engine.plan import PlannedRun
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +48,8 @@ def trained_stages(monkeypatch):
     real = Run.trainer
 
     def trainer(run, detector, index):
-        names.append(run.recipe.stages[index].name)
+        if not isinstance(run, PlannedRun):  # which only times a step
+            names.append(run.recipe.stages[index].name)
         return real(run, detector, index)
 
     monkeypatch.setattr(Run, "trainer", trainer)

@@ -21,6 +21,7 @@ import daod
 from daod.runtime import tensor_files
 from daod.runtime.device import Machine
 from daod.training import checkpoints, monitor
+from daod.training.objective import Objective
 from daod.training.trainer import Trainer
 from tests import trees
 from tests.steps import same_tensors
@@ -138,14 +139,14 @@ def test_tensorboard_gets_the_run_and_a_collapse_is_told_early(make_run, monkeyp
     monkeypatch.setattr(monitor, "PATIENCE", 3)
     monkeypatch.setattr(monitor, "LOW_RECALL", 1.1)
     monkeypatch.setattr(monitor, "MIN_WINDOW", 1)
-    losses, real = [], Trainer.forward
+    losses, real = [], Objective.forward
 
     def forward(*args):
         result = real(*args)
         losses.append(result.losses)
         return result
 
-    monkeypatch.setattr(Trainer, "forward", forward)
+    monkeypatch.setattr(Objective, "forward", forward)
     (run := make_run("teacher", steps=10)).train("test")
     said, events = capsys.readouterr().err, EventAccumulator(str(run.stage_folders[1])).Reload()
     assert (said.count("the proposals cover"), said.count("had no pseudo-label")) == (2, 1)
