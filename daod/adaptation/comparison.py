@@ -1,15 +1,12 @@
 """Says, without any target label, whether adaptation seems to have helped."""
 
-import math
-
 from daod.assessment.assessing import NO_ACCURACY, Comparison, assess, shared_labels
 from daod.assessment.page import write_comparison_page
 from daod.assessment.stability import FEWEST_IMAGES
 from daod.assessment.views import VIEWS
-from daod.data.dataset import median_size, spread_over
-from daod.detector.settings import DetectorSettings
+from daod.data.dataset import spread_over
 from daod.detector.weights import restore
-from daod.loading.images import input_size
+from daod.loading.images import input_pixels
 from daod.model import Model
 from daod.runtime.files import COMPARISON
 from daod.runtime.progress import say
@@ -42,10 +39,6 @@ def _before_adaptation(run: Run) -> tuple[Model, str] | None:
     return _from_checkpoint(run, index), f"the model after the stage “{stages[index].name}”"
 
 
-def _image_pixels(run: Run, settings: DetectorSettings) -> int:
-    return math.prod(input_size(*median_size(run.target), settings))
-
-
 def _image_count(run: Run, image_pixels: int) -> int:
     affordable = PIXELS.get(run.machine.torch_device().type, PIXELS["cpu"]) // image_pixels
     return min(max(affordable, FEWEST_IMAGES), MOST_IMAGES, len(run.target))
@@ -55,7 +48,7 @@ def compared_pixels(run: Run) -> float:
     """Roughly how many pixels `write_comparison` will detect in, for both models together."""
     if not run.recipe.stages[-1].uses_target:
         return 0
-    image_pixels = _image_pixels(run, run.recipe.detector)
+    image_pixels = input_pixels(run.target, run.recipe.detector)
     return 2 * sum(view.zoom**2 for view in VIEWS) * _image_count(run, image_pixels) * image_pixels
 
 
@@ -65,7 +58,7 @@ def write_comparison(run: Run, after: Model) -> None:
     if path.exists() or not run.recipe.stages[-1].uses_target or not (found := _before_adaptation(run)):
         return
     before, description = found
-    image_pixels = max(_image_pixels(run, model.detector.settings) for model in (before, after))
+    image_pixels = max(input_pixels(run.target, model.detector.settings) for model in (before, after))
     images = spread_over(run.target, _image_count(run, image_pixels))
     models = assess(before, description, images), assess(after, "the finished model", images)
     comparison = Comparison(models, shared_labels(before, after))

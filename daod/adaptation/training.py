@@ -1,5 +1,6 @@
 """Trains one run to its model file. torch is imported only once the data has been checked."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -72,20 +73,22 @@ def _training_images(options: TrainOptions, run: "Run") -> dict[str, list[str]]:
     }
 
 
-def _train_to(path: Path, options: TrainOptions, run: "Run") -> None:
+def _train_to(path: Path, options: TrainOptions, run: "Run", tests: Sequence[Dataset]) -> None:
     from daod.adaptation.comparison import compared_pixels
     from daod.detector.weights import save_model
+    from daod.loading.images import input_pixels
     from daod.runtime import processes
 
-    detector = run.train(options.method, closing_pixels=compared_pixels(run))
+    tested_pixels = sum(len(test) * input_pixels(test, run.recipe.detector) for test in tests) / processes.count()
+    detector = run.train(options.method, closing_pixels=compared_pixels(run) + tested_pixels)
     if processes.first():
         save_model(detector, path, training_images=_training_images(options, run))
         say(f"Wrote {path}")
     processes.wait()
 
 
-def train(options: TrainOptions, source: Dataset, target: Dataset) -> "Model":
-    """Train the run, or go on with it, and give its model."""
+def train(options: TrainOptions, source: Dataset, target: Dataset, *tests: Dataset) -> "Model":
+    """Train the run, or go on with it, and give its model. The announced time includes scoring it on `tests`."""
     from daod.adaptation.comparison import write_comparison
     from daod.adaptation.record import as_begun, claim_folder
     from daod.model import Model
@@ -118,7 +121,7 @@ def train(options: TrainOptions, source: Dataset, target: Dataset) -> "Model":
             say(f"{path} is finished already")
         else:
             _announce(options, run, method.scale)
-            _train_to(path, options, run)
+            _train_to(path, options, run, tests)
         model = Model.load(path, options.machine)
         if processes.first():
             write_comparison(run, model)

@@ -22,7 +22,7 @@ class Train(TrainOptions):
         from daod.runtime import processes
 
         with processes.joined(self.machine.torch_device()):
-            model = train(self, source, target)
+            model = train(self, source, target, *tests)
             for scores in map(model.evaluate, tests):
                 if processes.first():
                     print_scores(scores, as_json=False)

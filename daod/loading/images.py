@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from daod.data import Sample
+from daod.data import Dataset, Sample
+from daod.data.dataset import median_size
 from daod.detector.settings import DetectorSettings
 
 
@@ -25,6 +26,11 @@ def input_size(width: int, height: int, settings: DetectorSettings) -> tuple[int
     """The width and height at which a detector sees a whole image at test time."""
     rounding = math.floor if settings.is_imported else round  # torchvision rounds down
     return resized(width, height, settings.short_side, settings.long_side, rounding)
+
+
+def input_pixels(dataset: Dataset, settings: DetectorSettings) -> int:
+    """The pixels in which a detector sees an image of the data set's median size."""
+    return math.prod(input_size(*median_size(dataset), settings))
 
 
 def input_zoom(sample: Sample, settings: DetectorSettings) -> float:

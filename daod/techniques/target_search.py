@@ -14,7 +14,7 @@ from daod.detector.outputs import Depth
 from daod.detector.settings import DetectorSettings
 from daod.inference.evaluation import detect_at
 from daod.inference.object_scale import MIN_SCORE, USUAL_PASSES, measured_images, settings_for_target
-from daod.loading.images import input_size
+from daod.loading.images import input_pixels
 from daod.runtime import processes
 from daod.runtime.progress import say
 from daod.training.stage import Context, Stage, Technique, TechniqueSettings
@@ -44,7 +44,7 @@ class TargetSearch(TechniqueSettings):
         return min(math.ceil(self.searched_share * trained_pixels / image_pixels), MOST_IMAGES)
 
     def detected_pixels(self, stage: Stage, target: Dataset, detector: DetectorSettings, batches: int) -> float:
-        image_pixels = math.prod(input_size(*median_size(target), detector))
+        image_pixels = input_pixels(target, detector)
         images = min(self.affordable_images(stage, batches, image_pixels), len(target))
         for_scale = USUAL_PASSES * measured_images(target, image_pixels) if self.find_scale else 0
         return (images + for_scale) * image_pixels / processes.count()
@@ -84,7 +84,7 @@ class TargetSearcher(Technique):
             say(f"The target's objects fit the detector when its short side has {settings.short_side} pixels")
         self.sides.copy_(torch.tensor([settings.short_side, settings.long_side]))
 
-        image_pixels = math.prod(input_size(*median_size(self.target), self._target_settings()))
+        image_pixels = input_pixels(self.target, self._target_settings())
         affordable = self.settings.affordable_images(context.stage, context.batches_per_step, image_pixels)
         count = min(affordable, len(self.target))
         found = detect_at(teacher, self._target_settings(), spread_over(self.target, count), half=half)

@@ -82,7 +82,10 @@ class GraphedPasses:
         if self._recordable and torch.cuda.max_memory_allocated() > MAX_MEMORY_SHARE * total_memory:
             self._recordable = False
             say(f"No more CUDA graphs are recorded, since a step needs over {MAX_MEMORY_SHARE:.0%} of the GPU's memory")
-        return self._recordable and len(self.recordings) < MAX_GRAPHS
+        if self._recordable and len(self.recordings) == MAX_GRAPHS:
+            self._recordable = False
+            say(f"No more CUDA graphs are recorded, since the batches have over {MAX_GRAPHS} shapes")
+        return self._recordable
 
     def _record(self, shape: Hashable, batch: Batch) -> None:
         """Recording runs no kernel, so a recording that fails has changed nothing."""

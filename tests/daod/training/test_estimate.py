@@ -4,7 +4,9 @@ import re
 
 import pytest
 
-from daod.training import estimate
+from daod.cli import main
+from daod.data import open_dataset
+from daod.training import estimate, run
 from daod.training.trainer import Trainer
 
 
@@ -37,3 +39,14 @@ def test_what_is_detected_after_training_counts_too(announced):
     overrides = ("crop=100,50", "batch_size=2")
     detected = 100 * 2 * 100 * 50  # the pixels of 100 steps
     assert announced("run", detected, adapt=False, overrides=overrides) == 80 + 100 * estimate.DETECTION_COST
+
+
+def test_the_set_that_the_command_scores_on_counts_too(shapes, weights, command, tmp_path, monkeypatch):
+    closing_pixels = []
+    monkeypatch.setattr(run, "steps_left", lambda trainer, later_stages, pixels: closing_pixels.append(pixels) or 1)
+    options = ("--source", shapes["source"], "--weights", weights["teacher"], "--out", tmp_path / "run")
+    recipe = ("--method", "source-only", "--scale", "demo", "--steps", 2, "--set", "short_side=64", "long_side=999")
+    assert command(main, "train", *options, *recipe, "--test", shapes["test"])[0] == 0
+    test = open_dataset(shapes["test"], "test")
+    width, height = test.samples[0].width, test.samples[0].height
+    assert closing_pixels == [len(test) * 64 * round(64 * width / height)]
