@@ -1,26 +1,32 @@
-"""Scoring against pycocotools, and how reading a data set scales."""
+"""Scoring against pycocotools and its faster ports, and how reading a data set scales."""
 
-import contextlib
-import io
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import faster_coco_eval
+import hotcoco
 import numpy as np
 import pytest
 
 from benchmarks import measuring
 from daod.data import Dataset, Sample, open_dataset
 from daod.data.formats.cityscapes import CLASSES
-from daod.scoring import Matches, Results
-from daod.scoring.coco import class_evaluators
-from tests import trees
+from daod.scoring import Matches, Results, coco_scores
+from tests import coco_reference, trees
+
+PEERS = {
+    "pycocotools": (),
+    "faster-coco-eval": (faster_coco_eval.COCO, faster_coco_eval.COCOeval_faster),
+    "hotcoco": (hotcoco.COCO, hotcoco.COCOeval),
+}
 
 
-def test_voc_scoring_of_500_000_detections(benchmark):
-    """pycocotools gets one threshold and one size range, and its input is indexed before the clock starts."""
+@pytest.fixture(scope="module")
+def scored():
+    """A data set of 5,000 images, with 100 detections in each."""
     random, images, objects, classes = np.random.default_rng(0), 5000, 18, 8
     corner = random.uniform(0, 900, (images, objects, 2))
     boxes = np.concatenate([corner, corner + random.uniform(20, 120, corner.shape)], 2)
@@ -31,16 +37,29 @@ def test_voc_scoring_of_500_000_detections(benchmark):
     results = Results(
         near[0], boxes[near] + random.uniform(-9, 9, (100 * images, 4)), labels[near], random.random(100 * images)
     )
-    with contextlib.redirect_stdout(io.StringIO()):
-        evaluators = list(class_evaluators(truth, results))
-        for evaluator in evaluators:
-            evaluator.params.iouThrs, evaluator.params.maxDets = np.array([0.5]), [100]
-            evaluator.params.areaRng, evaluator.params.areaRngLbl = [[0, 1e10]], ["all"]
-        peer = {"pycocotools": lambda: [(evaluator.evaluate(), evaluator.accumulate()) for evaluator in evaluators]}
-        measuring.race(benchmark, lambda: Matches(truth, results).mean_ap(), peer, rounds=2)
-    precision = np.mean([evaluator.eval["precision"] for evaluator in evaluators])
-    assert Matches(truth, results).mean_ap() == pytest.approx(100 * precision, abs=0.5)
+    return truth, results
+
+
+def test_voc_scoring_of_500_000_detections(benchmark, scored):
+    """pycocotools gets one threshold and one size range, and its input is indexed before the clock starts."""
+    evaluator = coco_reference.evaluator(*scored)
+    evaluator.params.iouThrs, evaluator.params.maxDets = np.array([0.5]), [100]
+    evaluator.params.areaRng, evaluator.params.areaRngLbl = [[0, 1e10]], ["all"]
+    peer = {"pycocotools": lambda: (evaluator.evaluate(), evaluator.accumulate())}
+    measuring.race(benchmark, lambda: Matches(*scored).mean_ap(), peer, rounds=2)
+    assert Matches(*scored).mean_ap() == pytest.approx(100 * evaluator.eval["precision"].mean(), abs=0.5)
     benchmark.extra_info.update(work="VOC scoring", case="500,000 detections", target=10)
+
+
+@pytest.mark.parametrize("name", PEERS)
+def test_coco_scoring_of_500_000_detections(name, benchmark, scored):
+    """The peer's input is indexed before the clock starts."""
+    evaluator = coco_reference.evaluator(*scored, *PEERS[name])
+    measured = []
+    peer = {name: lambda: measured.append(coco_reference.twelve_measures(evaluator))}
+    measuring.race(benchmark, lambda: coco_scores(*scored), peer, rounds=2)
+    assert list(coco_scores(*scored).values()) == pytest.approx(measured[0])
+    benchmark.extra_info.update(work="COCO scoring", case=f"500,000 detections, {name}", target=2)
 
 
 def copies(files, count):

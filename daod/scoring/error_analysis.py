@@ -6,9 +6,10 @@ import numpy as np
 
 from daod.data import Dataset, Kind
 from daod.data.dataset import Boxes
+from daod.scoring.overlaps import best_overlaps
 from daod.scoring.results import Results
 from daod.scoring.thresholds import IOU, scored_labels
-from daod.scoring.voc import Matches, best_overlaps
+from daod.scoring.voc import Matches
 
 LEAST_LOOSE_IOU = 0.1
 SIZES = ("small", "medium", "large")

@@ -1,56 +1,15 @@
 """Pascal VOC's average precision. Matching runs once, for all images together; any threshold or resample reuses it."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from daod.data import Dataset, Kind
 from daod.data.dataset import EVERY_CLASS
+from daod.scoring.overlaps import best_overlaps
 from daod.scoring.results import Results
 
 THRESHOLDS = np.linspace(0.5, 0.95, 10).round(2)
-PAIRS = 2**16  # compared at once
-
-
-def _pairs(keys: np.ndarray, other_keys: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Pair each row of `keys` with every row of `other_keys` that has the same key, about `PAIRS` at a time.
-
-    Each chunk holds the rows that have a partner, how many partners each has, and the partners' rows, concatenated.
-    """
-    order = np.argsort(other_keys, kind="stable")
-    distinct, firsts, sizes = np.unique(other_keys[order], return_index=True, return_counts=True)
-    places = np.searchsorted(distinct, keys)
-    rows = np.flatnonzero(np.append(distinct, -1)[places] == keys)
-    counts = sizes[places[rows]]
-    starts = firsts[places[rows]]
-    cuts = np.flatnonzero(np.diff(counts.cumsum() // PAIRS)) + 1
-    for some, count, start in zip(np.split(rows, cuts), np.split(counts, cuts), np.split(starts, cuts), strict=True):
-        if len(some):
-            yield some, count, order[np.repeat(start - (count.cumsum() - count), count) + np.arange(count.sum())]
-
-
-def best_overlaps(
-    boxes: np.ndarray, keys: np.ndarray, others: np.ndarray, other_keys: np.ndarray, *, union: bool = True
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each box, its greatest overlap with one of `others` that has the same key, and that one's index or -1.
-
-    The overlap is the IoU. Without `union` it is the intersection over the box's own area, as for a crowd region.
-    """
-    best = np.zeros(len(boxes))
-    which = np.full(len(boxes), -1)
-    columns = np.ascontiguousarray(others.T)
-    for rows, counts, paired in _pairs(keys, other_keys):
-        a, b = np.repeat(boxes[rows].T, counts, 1), columns.take(paired, 1)
-        intersection = (np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2])).clip(0).prod(0)
-        denominator = (a[2:] - a[:2]).prod(0) + ((b[2:] - b[:2]).prod(0) - intersection if union else 0)
-        overlap = intersection / np.maximum(denominator, 1e-300)
-        firsts = counts.cumsum() - counts
-        best[rows] = np.maximum.reduceat(overlap, firsts)
-        which[rows] = np.minimum.reduceat(
-            np.where(overlap == np.repeat(best[rows], counts), paired, len(others)), firsts
-        )
-    return best, which
 
 
 class Matches:

@@ -11,8 +11,8 @@ from pycocotools.cocoeval import COCOeval
 from daod.data import Dataset, Kind, Sample, open_dataset
 from daod.data.dataset import EVERY_CLASS
 from daod.errors import DaodError
-from daod.scoring import Matches, Results, proposal_recall, read_results, score, voc, write_results
-from tests import trees
+from daod.scoring import Matches, Results, coco_scores, overlaps, proposal_recall, read_results, score, write_results
+from tests import coco_reference, trees
 
 A, B, C, FAR = (0, 0, 10, 10), (20, 0, 30, 10), (40, 0, 80, 40), (200, 200, 210, 210)
 
@@ -101,7 +101,7 @@ def test_ap_matches_the_devkits_loop_and_weights_equal_repeated_images(seed, thr
     images = [[(box(), random.integers(2), int(random.random() < 0.2)) for _ in range(count)] for count in (6, 0, 9, 3)]
     rows = [(random.integers(4), box(), random.integers(2), random.random()) for _ in range(60)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(voc, "PAIRS", 7)
+        patch.setattr(overlaps, "PAIRS", 7)
         matches = Matches(truth_of(*images), results_of(*rows))
     drawn = [0, 2, 2, 1]
     repeated = [(slot, *row[1:]) for row in rows for slot, image in enumerate(drawn) if image == row[0]]
@@ -177,7 +177,7 @@ def test_real_detections_get_their_known_coco_and_voc_scores(real_data):
     assert (found["voc"]["ap50"], len(found["voc"]["classes"])) == (pytest.approx(31.05, abs=5e-3), 30)
 
 
-def test_cocos_measures_equal_pycocotools_on_the_whole_files_and_skip_empty_pairs(tmp_path, monkeypatch):
+def test_cocos_measures_equal_pycocotools_on_the_same_files(tmp_path):
     random, images, classes = np.random.default_rng(0), 40, 12
 
     def row(number):
@@ -198,12 +198,30 @@ def test_cocos_measures_equal_pycocotools_on_the_whole_files_and_skip_empty_pair
     whole = COCOeval(coco, coco.loadRes(str(tmp_path / "found.json")), "bbox")
     whole.evaluate(), whole.accumulate(), whole.summarize()
 
-    visited, visit = set(), COCOeval.computeIoU
-    monkeypatch.setattr(COCOeval, "computeIoU", lambda self, *pair: visited.add(pair) or visit(self, *pair))
     truth = open_dataset(tmp_path / "truth.json", "truth")
     found = score(truth, read_results(tmp_path / "found.json", truth))["coco"]
     assert list(found.values()) == pytest.approx((100 * whole.stats).tolist())
-    assert len(visited) <= len(detections) < images * classes
+
+
+@given(seed=st.integers(0, 9999), detections=st.sampled_from([0, 5, 60, 900]), cell=st.sampled_from([4, 16, 24]))
+def test_cocos_measures_equal_pycocotools_with_ties_ignored_boxes_and_too_many_detections(seed, detections, cell):
+    """Boxes lie on a coarse grid, so that overlaps tie and meet thresholds, and areas meet the limits of the sizes."""
+    random = np.random.default_rng(seed)
+
+    def box():
+        corner = cell * random.integers(3, size=2)
+        return (*corner, *(corner + cell * random.integers(1, 7, size=2)))
+
+    def true_box():
+        return box(), random.integers(2), random.choice(3, p=[0.7, 0.15, 0.15])
+
+    images = [[true_box() for _ in range(random.integers(14))] for _ in range(3)]
+    images[0].append((box(), EVERY_CLASS, Kind.CROWD))
+    truth = truth_of(*images, classes=("car", "bus", "van"))
+    rows = [(random.integers(3), box(), random.choice([0, 0, 0, 1, 2]), random.integers(9)) for _ in range(detections)]
+    results = results_of(*rows)
+    expected = coco_reference.twelve_measures(coco_reference.evaluator(truth, results))
+    assert list(coco_scores(truth, results).values()) == pytest.approx(expected, abs=1e-9)
 
 
 def test_classes_on_one_side_only_are_named(tmp_path):
