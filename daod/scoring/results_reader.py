@@ -1,5 +1,6 @@
 """Reading COCO's results file."""
 
+import functools
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -56,10 +57,13 @@ class ResultsFile:
         try:
             file_names = {id_key(image["id"]): image.get("file_name") for image in whole.get("images") or ()}
             class_names = {id_key(row["id"]): row["name"] for row in whole.get("categories") or ()}
+            # Many rows have the same image and class, and each is looked up once.
+            image_of = functools.cache(functools.partial(_reference, names=file_names))
+            class_of = functools.cache(functools.partial(_reference, names=class_names))
             for number, row in enumerate(whole["annotations"]):
                 place = f"detection {number}"
-                images.append(_reference(row["image_id"], row.get("file_name"), file_names))
-                classes.append(_reference(row["category_id"], row.get("category_name"), class_names))
+                images.append(image_of(row["image_id"], row.get("file_name")))
+                classes.append(class_of(row["category_id"], row.get("category_name")))
                 x, y, width, height = map(float, row["bbox"])
                 values.append((x, y, width, height, float(row["score"])))
         except (KeyError, TypeError, ValueError, OverflowError, AttributeError) as error:
@@ -72,12 +76,13 @@ class ResultsFile:
 
     def class_names(self) -> list[str]:
         """The names by which the file gives classes."""
-        return list(dict.fromkeys(found.text for found in self.classes if found.text))
+        return list(dict.fromkeys(found.text for found in dict.fromkeys(self.classes) if found.text))
 
     def renamed(self, new_names: Mapping[str, str]) -> "ResultsFile":
         by_key = {name_key(old): new for old, new in new_names.items()}
         table = {
-            found: found._replace(name=by_key.get(name_key(found.text or ""), found.name)) for found in self.classes
+            found: found._replace(name=by_key.get(name_key(found.text or ""), found.name))
+            for found in set(self.classes)
         }
         return ResultsFile(self.path, self.images, [table[found] for found in self.classes], self.values)
 
@@ -172,7 +177,7 @@ class ResultsFile:
     def _report_unknown_classes(self, truth: Dataset) -> None:
         names = self.unknown_classes(truth)
         unknown = set(names)
-        count = sum(found.text in unknown for found in self.classes)
+        count = sum(rows for found, rows in Counter(self.classes).items() if found.text in unknown)
         if count and count == len(self.classes):
             raise DaodError(
                 f"{self.path}: has no class in common with {truth.path}: it detects {', '.join(names)}, and the data "
