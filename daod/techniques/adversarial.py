@@ -36,7 +36,6 @@ class Adversarial(TechniqueSettings):
     key = "adversarial"
     source_depth = Depth.MAPS
     target_depth = Depth.MAPS
-    cost = 0.6
 
     discriminators: tuple[Discriminator, ...]
     weight: NonNegativeFloat = 1.0

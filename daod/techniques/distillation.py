@@ -29,7 +29,7 @@ class Distillation(TechniqueSettings):
     key = "distillation"
     source_depth = Depth.NOTHING
     target_depth = Depth.RPN
-    cost = 1.4
+    cost = 0.4
 
     weight: NonNegativeFloat = 1.0
     threshold: Fraction = 0.6

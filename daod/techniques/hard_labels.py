@@ -24,7 +24,7 @@ class HardLabels(TechniqueSettings):
 
     key = "hard_labels"
     source_depth = Depth.NOTHING
-    cost = 1.4
+    cost = 0.4
 
     weight: NonNegativeFloat = 1.0
     threshold: Fraction = 0.7

@@ -27,7 +27,7 @@ class ImageAndInstance(TechniqueSettings):
     """
 
     key = "image_and_instance"
-    cost = 1.2
+    cost = 0.45
 
     image_weight: NonNegativeFloat = 1.0
     instance_weight: NonNegativeFloat = 0.1

@@ -26,6 +26,8 @@ from daod.loading.sampler import CropSampler, ImageSettings
 from daod.runtime import processes
 from daod.training.solver import Solver
 
+TARGET_PASS_COST = 0.7  # see `TechniqueSettings.cost`
+
 
 def seed_torch(*numbers: int) -> None:
     """Make every random draw that follows depend on these numbers alone."""
@@ -113,7 +115,9 @@ class Stage:
 
     @property
     def cost(self) -> float:
-        return sum(technique.cost for technique in self.techniques)
+        """Roughly the time of a step. The techniques share one pass of the target through the detector."""
+        target_pass = TARGET_PASS_COST if self.target_depth >= Depth.MAPS else 0
+        return target_pass + sum(technique.cost for technique in self.techniques)
 
 
 @dataclass(frozen=True)

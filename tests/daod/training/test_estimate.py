@@ -31,8 +31,8 @@ def announced(make_run, monkeypatch, capsys):
 
 def test_a_later_stage_counts_by_its_cost(announced):
     without_search = ("find_scale=false", "searched_share=0")
-    assert announced("plain", overrides=without_search) == 40 + 40 * 2.4
-    assert announced("searching") > 40 + 40 * 2.4
+    assert announced("plain", overrides=without_search) == 40 + 40 * 2.1
+    assert announced("searching") > 40 + 40 * 2.1
 
 
 def test_what_is_detected_after_training_counts_too(announced):
