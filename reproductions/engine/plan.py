@@ -27,6 +27,7 @@ from reproductions.tables import Scenario
 
 TOKEN_OPERATIONS = 0.15e9  # of both passes through CLIP's text encoder
 TOKENS_PER_CLASS = 7
+WEIGHT_READING_TOKENS = 80  # reading the encoder's weights takes as long as this many tokens do
 TYPICAL_IMAGE = (2048, 1024)
 FOG_LEVELS = 3
 
@@ -93,7 +94,8 @@ def _prompt_lines(task: Training, prompts: Prompts, size: float, timer: Timer) -
         title = f"{task.run_title}, storing embeddings"
         yield Line(title, None, task.state, crops * crop_bytes(settings, regions), seconds)
     tokens = prompts.shared_tokens + 2 * (prompts.domain_tokens + TOKENS_PER_CLASS * len(settings.classes))
-    yield Line(task.title, stage.steps, task.state, size, timer.counted(stage.steps * tokens * TOKEN_OPERATIONS))
+    step_operations = (tokens + WEIGHT_READING_TOKENS) * TOKEN_OPERATIONS
+    yield Line(task.title, stage.steps, task.state, size, timer.counted(stage.steps * step_operations))
 
 
 def _lines(task: Task, timer: Timer) -> Iterator[Line]:
