@@ -1,9 +1,15 @@
 """Sessions that install the project in an environment of their own. With `--no-venv` they use the current one."""
 
+from pathlib import Path
+
 import nox
 
 nox.options.sessions = ["lint", "tests"]
 nox.options.reuse_venv = "yes"
+nox.options.error_on_missing_interpreters = True
+
+# The tests need ONNX Runtime, which has no build for a later Python.
+DEVELOPMENT_PYTHON = Path(".python-version").read_text().strip()
 
 
 def install(session: nox.Session, target: str) -> None:
@@ -25,7 +31,7 @@ def reproduce_rpa(session: nox.Session) -> None:
     session.run("daod-reproduce", "rpa", *session.posargs)
 
 
-@nox.session
+@nox.session(python=DEVELOPMENT_PYTHON)
 def tests(session: nox.Session) -> None:
     """Run the tests, in a process for each core. With arguments, such as `-- --benchmark`, it is plain pytest."""
     install(session, ".[dev]")
@@ -36,7 +42,7 @@ def tests(session: nox.Session) -> None:
         session.run("pytest", *options, env={"OMP_NUM_THREADS": "1"})
 
 
-@nox.session
+@nox.session(python=DEVELOPMENT_PYTHON)
 def lint(session: nox.Session) -> None:
     """Check style, types and the direction of imports."""
     install(session, ".[dev]")

@@ -8,7 +8,7 @@ jobs:
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
-      - run: python3 -m venv .venv && .venv/bin/pip install --editable ".[dev]"
+      - run: python$(cat .python-version) -m venv .venv && .venv/bin/pip install --editable ".[dev]"
       - run: PATH="$PWD/.venv/bin:$PATH" OUT=figures bash .ci/gpu
       - uses: actions/upload-artifact@v4
         if: always()

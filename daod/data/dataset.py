@@ -216,8 +216,8 @@ def unused_renames(datasets: Sequence[Dataset]) -> list[str]:
 def median_size(dataset: Dataset) -> tuple[int, int]:
     """The median width and height of the images."""
     sizes = [(sample.width, sample.height) for sample in dataset.samples]
-    width, height = np.percentile(sizes, 50, axis=0, method="nearest").tolist()
-    return width, height
+    width, height = np.percentile(sizes, 50, axis=0, method="nearest")
+    return int(width), int(height)
 
 
 def spread_places(total: int, count: int) -> list[int]:

@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from xml.etree.ElementTree import Element, ParseError
 
 import yaml
@@ -15,12 +15,11 @@ from defusedxml import DefusedXmlException, ElementTree
 
 from daod.errors import DaodError
 
-Parsed = TypeVar("Parsed")
 MAX_IMAGE_LABEL_BYTES = 2**26  # for a file about one image, or a list of images or classes
 MAX_SET_LABEL_BYTES = 2**31  # for a COCO file, which holds a whole set
 
 
-def _parse(
+def _parse[Parsed](
     path: Path | str, kind: str, parser: Callable[[bytes], Parsed], limit: int = MAX_IMAGE_LABEL_BYTES
 ) -> Parsed:
     try:

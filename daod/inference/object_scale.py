@@ -54,13 +54,14 @@ def _confirmed(by_zoom: list[Results]) -> Results:
     zooms = np.repeat(np.arange(len(likely)), [len(results.scores) for results in likely])
     found = Results(*map(np.concatenate, zip(*likely, strict=True)))
     _, groups = np.unique(np.stack([found.images, found.labels]), axis=1, return_inverse=True)
-    boxes, scores = torch.from_numpy(found.corners), torch.from_numpy(found.scores)
     agreed = np.zeros(len(zooms), bool)
     for group in np.unique(groups):
         rows = np.flatnonzero(groups == group)
-        same_box = box_iou(boxes[rows], boxes[rows]).numpy() > AGREEMENT_IOU
+        boxes = torch.from_numpy(found.corners[rows])
+        same_box = box_iou(boxes, boxes).numpy() > AGREEMENT_IOU
         agreed[rows] = (same_box & (zooms[rows, None] != zooms[rows])).any(1)
-    once = batched_nms(boxes[agreed], scores[agreed], torch.from_numpy(groups[agreed]), SAME_OBJECT_IOU)
+    candidates = (torch.from_numpy(column[agreed]) for column in (found.corners, found.scores, groups))
+    once = batched_nms(*candidates, SAME_OBJECT_IOU)
     return found.select(np.flatnonzero(agreed)[once.numpy()])
 
 
@@ -103,7 +104,7 @@ def _is_promising(detector: FasterRcnn, settings: DetectorSettings, images: Data
     """Whether a part of the images shows its share of the objects that are needed. A large zoom costs much."""
     part = spread_over(images, math.ceil(TRIAL_SHARE * len(images)))
     scores = detect_at(detector, settings, part, half=half).scores
-    return (scores >= MIN_SCORE).sum() >= math.floor(TRIAL_SHARE * FEWEST_OBJECTS)
+    return int((scores >= MIN_SCORE).sum()) >= math.floor(TRIAL_SHARE * FEWEST_OBJECTS)
 
 
 def settings_for_target(detector: FasterRcnn, source: Dataset, target: Dataset, *, half: bool) -> DetectorSettings:

@@ -4,17 +4,14 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from typing import TypeVar
 
 from daod.errors import DaodError
 
-Item = TypeVar("Item")
-Loaded = TypeVar("Loaded")
 THREADS = min(os.cpu_count() or 1, 16)
 AHEAD = 2 * THREADS
 
 
-def prefetched(load: Callable[[Item], Loaded], items: Iterable[Item]) -> Iterator[Loaded]:
+def prefetched[Item, Loaded](load: Callable[[Item], Loaded], items: Iterable[Item]) -> Iterator[Loaded]:
     """`map(load, items)`. Unlike a `DataLoader`, it takes any iterable, such as images that are already in memory.
 
     If `items` itself fails, as a damaged video does, the items before that still come.
@@ -29,7 +26,9 @@ def prefetched(load: Callable[[Item], Loaded], items: Iterable[Item]) -> Iterato
             yield coming.popleft().result()
 
 
-def _submitted(pool: Executor, load: Callable[[Item], Loaded], items: Iterable[Item]) -> Iterator[Future[Loaded]]:
+def _submitted[Item, Loaded](
+    pool: Executor, load: Callable[[Item], Loaded], items: Iterable[Item]
+) -> Iterator[Future[Loaded]]:
     try:
         for item in items:
             yield pool.submit(load, item)

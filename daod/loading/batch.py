@@ -1,7 +1,7 @@
 """A batch, and how examples are padded into one."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,8 +11,6 @@ from torch.utils._pytree import tree_map_only
 from daod.detector.outputs import ABSENT
 from daod.detector.structures import ImageBatch, Proposals, Targets
 from daod.loading.examples import Example
-
-Tensors = TypeVar("Tensors")
 
 
 class Batch(NamedTuple):
@@ -36,7 +34,7 @@ class Batch(NamedTuple):
         return self._replace(source=source, target=target, plain_target=plain_target)
 
 
-def to_device(tensors: Tensors, device: torch.device) -> Tensors:
+def to_device[Tensors](tensors: Tensors, device: torch.device) -> Tensors:
     """Tensors in any nest of tuples. From pinned memory, the host does not wait for the copies."""
     return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"), tensors)
 

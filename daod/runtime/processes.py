@@ -5,13 +5,11 @@ import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-Item = TypeVar("Item")
 PATIENCE = timedelta(hours=2)  # the first process may be downloading weights or writing pictures
 # SIGUSR2 is how submitit hears of pre-emption. Windows has the first two alone.
 STOP_SIGNALS = tuple(
@@ -43,7 +41,7 @@ def first() -> bool:
     return not dist.is_initialized() or dist.get_rank() == 0
 
 
-def share(items: Sequence[Item]) -> Sequence[Item]:
+def share[Item](items: Sequence[Item]) -> Sequence[Item]:
     """This process's slice of `items`. The slices follow each other in the order of the processes."""
     rank = dist.get_rank() if dist.is_initialized() else 0
     return items[len(items) * rank // count() : len(items) * (rank + 1) // count()]

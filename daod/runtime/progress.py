@@ -5,12 +5,10 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
-from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-Item = TypeVar("Item")
 LOG_SECONDS = 30
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 console.quiet = os.environ.get("RANK", "0") != "0"  # of the processes that torchrun starts, the first speaks
@@ -24,7 +22,7 @@ def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
-def track(items: Iterable[Item], title: str, note: Callable[[], str] = str, total: int = 0) -> Iterator[Item]:
+def track[Item](items: Iterable[Item], title: str, note: Callable[[], str] = str, total: int = 0) -> Iterator[Item]:
     """Yield `items` under a bar with the time left; where the output is no terminal, under a line now and then.
 
     `total` estimates the number of items that have no length.

@@ -135,7 +135,7 @@ def coco_scores(truth: Dataset, results: Results) -> dict[str, float | None]:
         for label in np.flatnonzero(objects):
             rows = slice(bounds[label], bounds[label + 1])
             at_thresholds = zip(true[size, :, rows], false[size, :, rows], strict=True)
-            precision[size, label] = [_average_precision(*masks, objects[label]) for masks in at_thresholds]
+            precision[size, label] = [_average_precision(*masks, int(objects[label])) for masks in at_thresholds]
             found = true[size, :, rows].mean(0)
             recall[size, label] = [found[ranks[rows] < limit].sum() / objects[label] for limit in limits]
 

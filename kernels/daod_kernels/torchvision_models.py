@@ -4,8 +4,6 @@ Each class here is the stock one with one method replaced. This module imports t
 `__init__.py` does not import it.
 """
 
-from typing import TypeVar
-
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
@@ -17,11 +15,10 @@ from torchvision.ops.poolers import _setup_scales
 from daod_kernels import Backend, nms, pyramid_roi_align
 
 ImageSizes = list[tuple[int, int]]  # (height, width) of each image, without padding
-Model = TypeVar("Model", bound=nn.Module)
 LEAST_DETECTION_SIDE = 1e-2  # torchvision drops narrower detections
 
 
-def use_daod_kernels(model: Model, *, backend: Backend = "auto") -> Model:
+def use_daod_kernels[Model: nn.Module](model: Model, *, backend: Backend = "auto") -> Model:
     """Make a stock torchvision R-CNN pool with `pyramid_roi_align`, and suppress with the batched `nms`.
 
     The model is changed in place and returned; no other model is affected. Its parameters, `state_dict`, losses and
