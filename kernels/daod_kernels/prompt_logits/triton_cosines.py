@@ -73,12 +73,13 @@ def power_of_two_below(value: tl.tensor) -> tl.tensor:
 @triton.jit
 def _load_prompt(text: tl.tensor, teacher: tl.tensor, sizes: Sizes, prompt: tl.tensor, channel: tl.tensor) -> tl.tensor:
     """Some channels of one prompt in float32: from the text, from the teacher, or zeros for the padding."""
-    inside = channel < sizes.depth
-    values = tl.load(text + prompt * sizes.depth + channel, inside & (prompt < sizes.learned), other=0.0).to(tl.float32)
+    # The masks compare whole blocks, since Triton's interpreter cannot spread a scalar condition over one.
+    from_text = channel < tl.where(prompt < sizes.learned, sizes.depth, 0)
+    values = tl.load(text + prompt * sizes.depth + channel, from_text, other=0.0).to(tl.float32)
     if teacher is not None:
         index = prompt - sizes.learned
-        inside &= (index >= 0) & (index < sizes.classes)
-        values += tl.load(teacher + index * sizes.depth + channel, inside, other=0.0).to(tl.float32)
+        from_teacher = channel < tl.where((index >= 0) & (index < sizes.classes), sizes.depth, 0)
+        values += tl.load(teacher + index * sizes.depth + channel, from_teacher, other=0.0).to(tl.float32)
     return values
 
 
@@ -141,7 +142,8 @@ def load_logits(cosines: Cosines, sizes: Sizes, row: tl.tensor, prompt: tl.tenso
     inside = (row < sizes.rows) & used
     address = cosines.products + row * sizes.width + prompt
     products = tl.load(address, inside, other=0.0)
-    products += tl.load(address + sizes.padded, inside & (sizes.width > sizes.padded), other=0.0)
+    if sizes.width > sizes.padded:
+        products += tl.load(address + sizes.padded, inside, other=0.0)
     feature_scale = tl.load(cosines.feature_scale + row, row < sizes.rows, other=0.0)
     return products * feature_scale * tl.load(cosines.prompt_scale + prompt, used, other=0.0)
 
