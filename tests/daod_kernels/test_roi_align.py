@@ -67,6 +67,13 @@ def test_samples_on_the_border_and_boxes_without_area_match_torchvision(backend,
 
 
 @both_backends
+def test_bins_of_a_whole_number_of_pixels_take_that_many_samples(backend):
+    """In float32, 21 times a seventh is a little more than 3."""
+    rois = torch.tensor([[0.0, 0, 0, 21, 21]], device=DEVICE)
+    assert_matches(roi_align, reference.roi_align, normal(1, 1, 22, 22), rois, 7, backend=backend)
+
+
+@both_backends
 def test_extents_end_the_map_early_and_cannot_make_it_larger(backend):
     maps, padded = normal(3, 2, 6, 7), boxes(12, 1, 12, 14)[:, 1:].view(3, 4, 4)
     extents = torch.tensor([[9, 6], [900, 900], [0, 8]], device=DEVICE)

@@ -79,7 +79,8 @@ def box_samples(pyramid: Pyramid, boxes: Tensor, grid: Grid) -> Samples:
     heights, widths = sizes[:, :, None, None].unbind(1)
 
     def along(low: Tensor, high: Tensor, bins: int, length: Tensor) -> Axis:
-        size = (high - low if grid.aligned else (high - low).clamp_min(1)) / bins
+        side = high - low if grid.aligned else (high - low).clamp_min(1)
+        size = side / torch.full_like(side, bins)  # A GPU divides by a plain number inexactly, which `ceil` would show.
         count = torch.full_like(size, grid.sampling_ratio) if grid.sampling_ratio > 0 else size.ceil().clamp_min(0)
         step = size.abs() / count.clamp_min(1)
         first = low + torch.arange(bins, device=low.device)[:, None] * size + (size.clamp_max(0) + step / 2)
