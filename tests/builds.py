@@ -85,11 +85,13 @@ def wide_share(ptx, instruction):
 
 def build(target):
     """One record for each distinct build of a kernel."""
+    from daod_kernels.launching import DEFAULT_OPTIONS
+
     pretend_to_have(target)
     records = {}
     for case in list(CASES)[: None if target in READ_TARGETS else 3]:
         for launch in (launch for name in OPERATORS for launch in launches_of(name, CASES[case])):
-            compiled = launch.kernel.warmup(*launch.args, grid=launch.grid, **launch.constants)
+            compiled = launch.kernel.warmup(*launch.args, grid=launch.grid, **DEFAULT_OPTIONS | launch.constants)
             if compiled.hash not in records:
                 ptx = compiled.asm.get("ptx", "")
                 records[compiled.hash] = {

@@ -13,6 +13,7 @@ from torch import Tensor
 
 ON_AMD = torch.version.hip is not None
 MULTIPROCESSORS = 132  # of an H100 or H200. A grid is sized to have at least this many programs where it can.
+DEFAULT_OPTIONS = {"enable_fp_fusion": True}  # Triton's own default differs between its releases.
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
@@ -22,6 +23,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
         raise ValueError(f"backend='triton' needs tensors on a GPU, or TRITON_INTERPRET=1; these are on {first.device}")
     if 0 in grid:
         return
+    constants = DEFAULT_OPTIONS | constants
     if first.is_cuda and first.get_device() != torch.cuda.current_device():
         with torch.cuda.device(first.device):
             kernel.run(*args, grid=grid, warmup=False, **constants)

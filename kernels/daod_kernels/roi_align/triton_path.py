@@ -226,6 +226,7 @@ def pool(pyramid: Pyramid, boxes: Tensor, grid: Grid) -> list[Tensor]:
         ROWS=grid.rows,
         COLUMNS=grid.columns,
         num_warps=4,
+        **registers(64) if output.dtype == torch.float32 else {},  # In half precision it needs fewer, and never spills.
     )
     return [output, *tables]
 
