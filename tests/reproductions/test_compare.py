@@ -146,5 +146,5 @@ def test_a_plan_multiplies_the_time_of_one_step_and_of_one_detection(compare, ow
     _, plan, _ = compare(*own_data, "--methods", "aldi++", "--plan")
     times = dict(re.findall(r"(\S+, \S+) +\S+ +to do +\S+ +(\S+)", plan))
     assert times["source-only, burn-in"] == "0:00:10"  # one step
-    assert times["aldi++, aldi"] == "0:00:24"  # one step, in which the distillation costs 1.4 more
+    assert times["aldi++, aldi"] == "0:00:21"  # one step, to which the target's pass adds 0.7 and distillation 0.4
     assert times["aldi++, testing"] == "0:00:40"  # 4 images
