@@ -11,7 +11,8 @@ from daod.scoring.results import as_xywh
 def true_rows(truth):
     """A region for every class becomes one crowd for each. A difficult box gets an area that is in no size range."""
     for sample in truth.samples:
-        for box, label, kind in zip(as_xywh(sample.boxes), sample.labels.tolist(), sample.kinds.tolist(), strict=True):
+        boxes = as_xywh(sample.boxes).tolist()
+        for box, label, kind in zip(boxes, sample.labels.tolist(), sample.kinds.tolist(), strict=True):
             area = -1 if kind == Kind.DIFFICULT else box[2] * box[3]
             row = {"image_id": sample.id, "bbox": box, "area": area, "iscrowd": int(kind == Kind.CROWD)}
             for category in range(len(truth.classes)) if label == EVERY_CLASS else [label]:
@@ -19,7 +20,7 @@ def true_rows(truth):
 
 
 def detected_rows(truth, results):
-    columns = results.images.tolist(), results.labels.tolist(), as_xywh(results.corners), results.scores.tolist()
+    columns = (column.tolist() for column in (results.images, results.labels, as_xywh(results.corners), results.scores))
     for image, label, box, score in zip(*columns, strict=True):
         ids = {"image_id": truth.samples[image].id, "category_id": label}
         yield ids | {"bbox": box, "area": box[2] * box[3], "score": score}

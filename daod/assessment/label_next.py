@@ -71,7 +71,8 @@ def _coco(rows: Sequence[tuple[str, Sample, Found]], classes: Sequence[str]) -> 
     annotations: list[dict[str, Any]] = []
     for number, (name, sample, found) in enumerate(rows, 1):
         images.append({"id": number, "file_name": name, "width": sample.width, "height": sample.height})
-        for box, label, score in zip(as_xywh(found.boxes), found.labels.tolist(), found.scores.tolist(), strict=True):
+        boxes = as_xywh(found.boxes).tolist()
+        for box, label, score in zip(boxes, found.labels.tolist(), found.scores.tolist(), strict=True):
             fields = {"category_id": label + 1, "bbox": box, "area": box[2] * box[3], "iscrowd": 0, "score": score}
             annotations.append({"id": len(annotations) + 1, "image_id": number, **fields})
     categories = [{"id": number, "name": name} for number, name in enumerate(classes, 1)]
@@ -80,7 +81,7 @@ def _coco(rows: Sequence[tuple[str, Sample, Found]], classes: Sequence[str]) -> 
 
 def _label_studio_task(name: str, sample: Sample, found: Found, classes: Sequence[str]) -> dict[str, Any]:
     """One image's task. Label Studio takes boxes in percent, and local files by paths below its document root."""
-    percent = as_xywh(100 * found.boxes / ((sample.width, sample.height) * 2))
+    percent = as_xywh(100 * found.boxes / ((sample.width, sample.height) * 2)).tolist()
     regions = [
         {
             "type": "rectanglelabels",

@@ -25,5 +25,5 @@ class FrameResults(NamedTuple):
     time: float
 
 
-def as_xywh(corners: np.ndarray) -> list[list[float]]:
-    return np.column_stack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).tolist()
+def as_xywh(corners: np.ndarray) -> np.ndarray:
+    return np.column_stack([corners[:, :2], corners[:, 2:] - corners[:, :2]])

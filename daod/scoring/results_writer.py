@@ -34,20 +34,21 @@ def write_detections(
     `frame` and `time`, and an `image_id` of that frame's own.
     """
     ids = category_ids(dataset, classes)
-    names = relative_names(dataset)
+    names = [name.as_posix() for name in relative_names(dataset)]
     count = 0
     with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
         file.write("[")
         for part in parts:
             found = part.results if isinstance(part, FrameResults) else part
-            columns = found.images.tolist(), found.labels.tolist(), as_xywh(found.corners), found.scores.tolist()
+            boxes = as_xywh(found.corners).astype(float).round(DECIMALS)
+            columns = found.images.tolist(), found.labels.tolist(), boxes.tolist(), found.scores.tolist()
             for image, label, box, score in zip(*columns, strict=True):
                 row = {
                     "image_id": dataset.samples[image].id,
                     "category_id": ids[label],
-                    "bbox": [round(value, DECIMALS) for value in box],
+                    "bbox": box,
                     "score": score,
-                    "file_name": names[image].as_posix(),
+                    "file_name": names[image],
                     "category_name": classes[label],
                 }
                 if isinstance(part, FrameResults):
