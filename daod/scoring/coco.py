@@ -89,7 +89,9 @@ def _match(pairs: Pairs, ranks: np.ndarray, counts: np.ndarray, crowd: np.ndarra
     true = np.zeros_like(matched)
     free = np.ones((len(SIZES), len(THRESHOLDS), len(crowd)), bool)
     order = np.lexsort((pairs.boxes, pairs.overlaps, pairs.detections, ranks[pairs.detections]))
-    for turn in np.split(order, np.flatnonzero(np.diff(ranks[pairs.detections[order]])) + 1):
+    pair_ranks = ranks[pairs.detections[order]]
+    last_of_turns = np.flatnonzero(np.diff(pair_ranks))
+    for turn in np.split(order, last_of_turns + 1):
         detections, boxes, overlaps = (column[turn] for column in pairs)
         choosers, firsts = np.unique(detections, return_index=True)
         # A later pair is preferred, and each pair whose box counts comes after all those whose box does not.

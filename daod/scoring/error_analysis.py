@@ -84,7 +84,8 @@ class ErrorAnalysis:
         """
         background = self.class_count
         wrong = np.flatnonzero(self.verdicts == Verdict.WRONG_CLASS)
-        wrong = wrong[~self.found[self._nearest_objects[wrong]]]
+        nearest = self._nearest_objects[wrong]
+        wrong = wrong[~self.found[nearest]]
         wrong = wrong[np.argsort(-self.detections.scores[wrong], kind="stable")]
         confused, firsts = np.unique(self._nearest_objects[wrong], return_index=True)
 

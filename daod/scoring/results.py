@@ -26,4 +26,5 @@ class FrameResults(NamedTuple):
 
 
 def as_xywh(corners: np.ndarray) -> np.ndarray:
-    return np.column_stack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+    starts, ends = corners[:, :2], corners[:, 2:]
+    return np.column_stack([starts, ends - starts])

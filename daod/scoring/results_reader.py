@@ -129,7 +129,8 @@ class ResultsFile:
         return np.array([table[found] for found in self.classes], np.int64)
 
     def _results(self, images: np.ndarray, labels: np.ndarray) -> Results:
-        corners = np.column_stack([self.values[:, :2], self.values[:, :2] + self.values[:, 2:4]])
+        starts, sides = self.values[:, :2], self.values[:, 2:4]
+        corners = np.column_stack([starts, starts + sides])
         return Results(images, corners, labels, self.values[:, 4]).select((images != ELSEWHERE) & (labels >= 0))
 
     def _refuse_ids_from_one(self, truth: Dataset, images: np.ndarray, results: Results) -> None:
