@@ -34,13 +34,13 @@ def reproduce_rpa(session: nox.Session) -> None:
 
 @nox.session(python=DEVELOPMENT_PYTHON)
 def tests(session: nox.Session) -> None:
-    """Run the tests, in a process for each core. With arguments, such as `-- --benchmark`, it is plain pytest."""
+    """Run all but the slow tests, on every core. With arguments, such as `-- -m slow`, it is plain pytest."""
     install(session, ".[dev]")
     if session.posargs:
         session.run("pytest", *session.posargs)
     else:
         options = ("--numprocesses=logical", "--maxprocesses=4", "--dist=loadfile", "--benchmark-disable")
-        session.run("pytest", *options, env={"OMP_NUM_THREADS": "1"})
+        session.run("pytest", "-m", "not slow", *options, env={"OMP_NUM_THREADS": "1"})
 
 
 @nox.session(python=DEVELOPMENT_PYTHON)

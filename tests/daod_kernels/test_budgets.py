@@ -19,7 +19,6 @@ from tests.launches import PACKAGE, Case, both_passes, launches_of, recorded
 pytest.importorskip("triton")
 BUDGETS = json.loads(Path(__file__).with_name("budgets.json").read_text())
 each_operator = pytest.mark.parametrize("name", OPERATORS)
-each_read_target = pytest.mark.parametrize("target", builds.READ_TARGETS)
 PRODUCTS = ("aten::mm", "aten::bmm", "aten::addmm")
 
 
@@ -106,7 +105,16 @@ def built(target):
     return json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
 
 
-@pytest.mark.parametrize("target", builds.TARGETS)
+def each_of(targets):
+    """Every card but the H100 is left to the slow tests."""
+    marked = [pytest.param(target, marks=() if target == "sm_90" else pytest.mark.slow) for target in targets]
+    return pytest.mark.parametrize("target", marked)
+
+
+each_read_target = each_of(builds.READ_TARGETS)
+
+
+@each_of(builds.TARGETS)
 def test_every_kernel_compiles_ahead_of_time_and_fits_the_shared_memory(target):
     kernels = {record["kernel"] for record in built(target)}
     assert len(kernels) == sum(path.read_text().count("_kernel(") for path in PACKAGE.rglob("*.py"))

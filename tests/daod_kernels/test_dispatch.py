@@ -49,6 +49,7 @@ def test_every_operator_passes_torchs_opcheck(name, backend, monkeypatch):
 
 @each_operator
 @both_backends
+@pytest.mark.slow
 def test_compiles_as_one_graph_with_a_changing_number_of_rows(name, backend):
     torch.compiler.reset()
     compiled = torch.compile(example(name)[0], fullgraph=True, backend="aot_eager" if DEVICE == "cpu" else "inductor")

@@ -95,6 +95,7 @@ def test_one_level_is_roi_align_and_padded_boxes_go_image_by_image(backend):
 
 
 @needs_triton
+@pytest.mark.slow
 def test_more_padded_boxes_than_one_scan_takes_match_torchvision():
     padded = torch.zeros(2, 130, 4, device=DEVICE)
     padded[:, [0, 129]] = padded_boxes(2)

@@ -149,6 +149,7 @@ def test_a_plan_counts_the_embeddings_of_all_three_levels_of_fog(command, tmp_pa
     assert re.search(r"C→F, DA-Pro, storing embeddings +- +to do +48\.9 ", printed)
 
 
+@pytest.mark.slow
 def test_a_seeded_run_learns_and_has_not_fallen(reproduce, tmp_path):
     """`learning.json` is this run's own results. The tolerance covers other processors' rounding."""
     arguments = (
@@ -170,6 +171,7 @@ def test_a_seeded_run_learns_and_has_not_fallen(reproduce, tmp_path):
 
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="reads /proc")
+@pytest.mark.slow
 def test_jobs_run_side_by_side_and_go_on_after_pre_emption(reproduce, stand_in, monkeypatch, tmp_path):
     real, stopped = jobs.executor, []
 

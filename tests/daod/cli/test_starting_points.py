@@ -115,7 +115,7 @@ def as_published(model):
     }
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, pytest.param(2, marks=pytest.mark.slow)])
 @torch.no_grad()
 def test_an_imported_detector_gives_torchvisions_own_detections_and_so_does_its_export(version, tmp_path):
     build, classes = (fasterrcnn_resnet50_fpn, 91) if version == 1 else (fasterrcnn_resnet50_fpn_v2, 4)
@@ -141,6 +141,7 @@ def test_an_imported_detector_gives_torchvisions_own_detections_and_so_does_its_
     torch.testing.assert_close(exported, found, atol=2e-2, rtol=0)
 
 
+@pytest.mark.slow
 def test_an_imported_detector_trains_and_is_stored_as_a_model_of_ours(shapes, tmp_path):
     stock = opinionated(fasterrcnn_resnet50_fpn(weights=None, weights_backbone=None))
     torch.save(stock.state_dict(), tmp_path / "stock.pth")

@@ -153,7 +153,14 @@ def padded_detections(file, images):
     return found
 
 
-@pytest.mark.parametrize(("name", "any_size"), [("teacher", False), ("rpa", True), ("dapro", False)])
+@pytest.mark.parametrize(
+    ("name", "any_size"),
+    [
+        ("teacher", False),
+        pytest.param("rpa", True, marks=pytest.mark.slow),
+        pytest.param("dapro", False, marks=pytest.mark.slow),
+    ],
+)
 def test_a_batched_graph_takes_any_number_of_images(name, any_size, model_file, command, shapes, tmp_path):
     path, file = model_file(name), tmp_path / "model.onnx"
     options = ["--batch", "any"] + ([] if any_size else ["--size", 192, 128])
@@ -166,7 +173,15 @@ def test_a_batched_graph_takes_any_number_of_images(name, any_size, model_file, 
             assert share_found(wanted, *found) >= least
 
 
-@pytest.mark.parametrize(("name", "half"), [("teacher", False), ("teacher", True), ("rpa", True), ("dapro", True)])
+@pytest.mark.parametrize(
+    ("name", "half"),
+    [
+        pytest.param("teacher", False, marks=pytest.mark.slow),
+        ("teacher", True),
+        ("rpa", True),
+        pytest.param("dapro", True, marks=pytest.mark.slow),
+    ],
+)
 def test_a_graph_with_fixed_shapes_gives_the_same_detections_in_either_precision(
     name, half, model_file, command, shapes, tmp_path
 ):

@@ -264,6 +264,7 @@ def test_a_step_reads_nothing_back_and_has_no_loop_over_images(run_of):
     assert few == many
 
 
+@pytest.mark.slow
 def test_a_step_compiles_into_one_graph(run_of):
     run = run_of(EVERY_TECHNIQUE)
     number, batch = second_batch(run, 1, padded=True)

@@ -241,6 +241,7 @@ def test_the_recordings_differ_if_a_weight_is_not_updated_in_place(in_a_tensor, 
 
 
 @pytest.mark.parametrize(("name", "stage"), STAGES)
+@pytest.mark.slow
 def test_the_forward_pass_and_the_losses_compile_into_one_graph(name, stage, stage_of):
     run, index = stage_of(name, stage)
     number, batch = second_batch(run, index, padded=True)

@@ -105,6 +105,7 @@ def test_two_processes_train_and_score_as_one_does_with_the_same_batches(options
 
 
 @pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="reads /proc")
+@pytest.mark.slow
 def test_thirty_cycles_leave_nothing_behind(options, shapes, tmp_path):
     def held():
         gc.collect()
@@ -245,6 +246,7 @@ def test_a_target_image_of_four_rows_trains(name, options, tmp_path):
     assert all(parameter.isfinite().all() for parameter in model.detector.parameters())
 
 
+@pytest.mark.slow
 def test_the_limit_on_detections_follows_the_most_crowded_image_and_is_an_option(options, tmp_path):
     objects = [("car", (left, top, left + 4, top + 4)) for left in range(0, 100, 5) for top in range(0, 44, 4)]
     source = trees.coco(tmp_path / "crowded", "a", objects)
