@@ -23,4 +23,4 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version-file: .python-version
-      - run: pip install 'nox[uv]' && nox -s tests -- -m slow --numprocesses=logical --dist=loadfile
+      - run: pip install 'nox[uv]' && nox -s tests -- -m slow
