@@ -122,7 +122,9 @@ class Operator:
             ctx.mark_non_differentiable(*output[1:])
 
         def gradients(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
-            return self._gradients(self.registered_backward, ctx, grads[0])
+            found = self._gradients(self.registered_backward, ctx, grads[0])
+            # torch takes any empty list for a list of tensors, and wants a list of gradients for it.
+            return tuple([] if need == [] else grad for need, grad in zip(ctx.needs_input_grad, found, strict=True))
 
         self.registered = torch.library.custom_op(
             f"daod::{self.name}", self._forward, mutates_args=(), schema=f"({signature}"

@@ -123,11 +123,12 @@ def test_no_boxes_give_zero_gradients(backend):
     assert not any(grad.any() for grad in torch.autograd.grad(pooled.sum(), levels))
 
 
-def test_compiles_as_one_graph_with_changing_sizes():
+@pytest.mark.parametrize("count", [1, 2])
+def test_compiles_as_one_graph_with_changing_sizes(count):
     compiled = torch.compile(pyramid_roi_align, fullgraph=True, backend="aot_eager")
     for per_image, width in ((3, 9), (5, 12)):
-        levels, padded = [normal(2, 3, 4, width * 2), normal(2, 3, 2, width)], padded_boxes(per_image)
-        results = [function(levels, padded, 2, STRIDES[:2], **SMALL) for function in (compiled, pyramid_roi_align)]
+        levels, padded = [normal(2, 3, 4, width * 2), normal(2, 3, 2, width)][:count], padded_boxes(per_image)
+        results = [function(levels, padded, 2, STRIDES[:count], **SMALL) for function in (compiled, pyramid_roi_align)]
         assert torch.equal(*results)
         assert all(map(torch.equal, *(torch.autograd.grad(result.square().sum(), levels) for result in results)))
 
