@@ -240,16 +240,22 @@ def test_the_recordings_differ_if_a_weight_is_not_updated_in_place(in_a_tensor, 
     assert sum(first != second for first, second in zip(early, last, strict=True)) == 2  # once in each pass
 
 
-@pytest.mark.parametrize(("name", "stage"), STAGES)
+def losses_and_gradients(trainer, number, batch):
+    losses = losses_of(trainer, number, batch)
+    trained = [parameter for parameter in trainer.objective.parameters() if parameter.requires_grad]
+    return losses, torch.autograd.grad(sum(losses.values()), trained, materialize_grads=True)
+
+
+@pytest.mark.parametrize(("name", "stage"), [*STAGES, *((name, None) for name in COMPARED)])
 @pytest.mark.slow
-def test_the_forward_pass_and_the_losses_compile_into_one_graph(name, stage, stage_of):
+def test_a_step_compiles_into_one_graph_with_the_same_losses_and_gradients(name, stage, stage_of):
     run, index = stage_of(name, stage)
     number, batch = second_batch(run, index, padded=True)
     trainer = run.trainer(run.start(), index)
-    eager = losses_of(trainer, number, batch)
+    eager = losses_and_gradients(trainer, number, batch)
     torch._dynamo.reset()
-    trainer.objective.compile(fullgraph=True, dynamic=False, backend="eager")
-    torch.testing.assert_close(losses_of(trainer, number, batch), eager)
+    trainer.objective.compile(fullgraph=True, dynamic=False, backend="aot_eager")
+    torch.testing.assert_close(losses_and_gradients(trainer, number, batch), eager, rtol=1e-3, atol=1e-4)
 
 
 def test_a_canvas_is_compiled_once_with_or_without_padding(stage_of, monkeypatch):
