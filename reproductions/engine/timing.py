@@ -1,6 +1,6 @@
 """How long a step and a detection take on this machine, without any data or pretrained weights.
 
-They are timed on a detector with random weights. Work that would take seconds to time is bound by its arithmetic, so
+They are timed on a detector with random weights. Work that would take long to time is bound by its arithmetic, so
 its operations are counted instead.
 """
 
@@ -36,7 +36,7 @@ from daod_kernels.products import product
 PASSES = 3  # a forward and a backward pass cost this many forward passes
 PROBE_SIDE = 256
 PROBE_OBJECTS = 8
-LONGEST_TIMED = 3.0  # seconds
+LONGEST_TIMED = 10.0  # seconds, by a count of operations that takes every layer to be trained
 TIMING_SECONDS = 0.5
 FEWEST_CALLS = {"cpu": 1, "cuda": 3}  # after the first; a GPU records its graph in the second
 # The time of one of a network's operations, where one of a large float32 matrix product takes 1.

@@ -11,6 +11,7 @@ from reproductions.engine.plan import PlannedRun
 @pytest.fixture(autouse=True)
 def _brief_timing(monkeypatch):
     monkeypatch.setattr(timing, "TIMING_SECONDS", 0)
+    monkeypatch.setattr(timing, "LONGEST_TIMED", 1)
 
 
 @pytest.fixture
