@@ -7,9 +7,8 @@ from reproductions.options import Options
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    options = parse(Options, "daod-reproduce", args)
-
     def reproduce() -> None:
+        options = parse(Options, "daod-reproduce", args)
         options.validate()
         from reproductions.engine.runner import Reproduction  # imports torch, which `--help` need not wait for
 

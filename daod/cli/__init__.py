@@ -26,4 +26,4 @@ COMMANDS: dict[str, Any] = {
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    run(parse(COMMANDS, "daod", args, "Domain-adaptive object detection.").run)
+    run(lambda: parse(COMMANDS, "daod", args, "Domain-adaptive object detection.").run())
