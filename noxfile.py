@@ -39,7 +39,7 @@ def tests(session: nox.Session) -> None:
     if session.posargs:
         session.run("pytest", *session.posargs)
     else:
-        options = ("--numprocesses=logical", "--maxprocesses=4", "--dist=loadfile", "--benchmark-disable")
+        options = ("--numprocesses=logical", "--maxprocesses=4", "--dist=worksteal", "--benchmark-disable")
         session.run("pytest", "-m", "not slow", *options, env={"OMP_NUM_THREADS": "1"})
 
 

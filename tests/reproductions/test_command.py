@@ -286,7 +286,9 @@ def test_a_failed_row_and_a_missing_oracle_lose_no_other(reproduce, stand_in, sh
     assert len(cells["Ours (Final)"]["seeds"]) == 2
 
 
-@pytest.mark.parametrize(("paper", "tables", "scenarios"), [("dapro", 8, 6), ("rpa", 5, 3)])
+@pytest.mark.parametrize(
+    ("paper", "tables", "scenarios"), [pytest.param("dapro", 8, 6, marks=pytest.mark.slow), ("rpa", 5, 3)]
+)
 def test_every_row_of_every_table_runs_from_the_publishers_layouts(
     paper, tables, scenarios, reproduce, tmp_path, monkeypatch
 ):

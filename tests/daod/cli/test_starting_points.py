@@ -115,9 +115,12 @@ def as_published(model):
     }
 
 
-@pytest.mark.parametrize("version", [1, pytest.param(2, marks=pytest.mark.slow)])
-@torch.no_grad()
-def test_an_imported_detector_gives_torchvisions_own_detections_and_so_does_its_export(version, tmp_path):
+@pytest.fixture
+def image():
+    return torch.nn.functional.interpolate(255 * torch.rand(1, 3, 9, 12), (203, 290), mode="bilinear")[0].byte()
+
+
+def stock_and_imported(version, tmp_path):
     build, classes = (fasterrcnn_resnet50_fpn, 91) if version == 1 else (fasterrcnn_resnet50_fpn_v2, 4)
     stock = opinionated(
         build(weights=None, weights_backbone=None, num_classes=classes, min_size=150, rpn_post_nms_top_n_test=60)
@@ -126,13 +129,26 @@ def test_an_imported_detector_gives_torchvisions_own_detections_and_so_does_its_
     model = daod.load(tmp_path / "stock.pth", device="cpu")
     settings = model.detector.settings  # as small as the stock one, to save time
     model.detector.settings = replace(settings, short_side=150, rpn=replace(settings.rpn, test_proposals=(1000, 60)))
-    assert model.classes[:3] == (("person", "bicycle", "car") if version == 1 else ("1", "2", "3"))
+    return stock, model
 
-    image = torch.nn.functional.interpolate(255 * torch.rand(1, 3, 9, 12), (203, 290), mode="bilinear")[0].byte()
+
+@pytest.mark.parametrize("version", [1, 2])
+@torch.no_grad()
+def test_an_imported_detector_gives_torchvisions_own_detections(version, image, tmp_path):
+    stock, model = stock_and_imported(version, tmp_path)
+    assert model.classes[:3] == (("person", "bicycle", "car") if version == 1 else ("1", "2", "3"))
     (found,), (wanted,) = model.predict(image), stock([image / 255])
     assert len(wanted["scores"]) > 10
     torch.testing.assert_close(found, wanted | {"labels": wanted["labels"] - 1}, atol=2e-2, rtol=0)
 
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", [1, 2])
+@torch.no_grad()
+def test_the_export_of_an_imported_detector_gives_the_same_detections(version, image, tmp_path):
+    _, model = stock_and_imported(version, tmp_path)
+    (found,) = model.predict(image)
+    assert len(found["scores"]) > 10
     model.export(tmp_path / "stock.onnx")
     exported = onnxruntime.InferenceSession(tmp_path / "stock.onnx").run(
         None, {"image": image.permute(1, 2, 0).numpy()}

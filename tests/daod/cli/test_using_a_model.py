@@ -123,7 +123,7 @@ def test_a_stream_reads_only_a_little_ahead(model_file):
     assert len(taken) <= prefetching.AHEAD + batched.MAX_IMAGES + 1
 
 
-@pytest.mark.parametrize("name", ["teacher", "rpa", "dapro"])
+@pytest.mark.parametrize("name", ["teacher", "rpa", pytest.param("dapro", marks=pytest.mark.slow)])
 def test_onnxruntime_gives_the_same_detections_at_any_size(name, model_file, command, shapes, tmp_path):
     path, file = model_file(name), tmp_path / "model.onnx"
     status, printed, said = command(main, "export", path, "--out", file)

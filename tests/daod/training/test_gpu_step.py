@@ -258,6 +258,7 @@ def test_a_step_compiles_into_one_graph_with_the_same_losses_and_gradients(name,
     torch.testing.assert_close(losses_and_gradients(trainer, number, batch), eager, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_canvas_is_compiled_once_with_or_without_padding(stage_of, monkeypatch):
     run, index = stage_of("teacher", "teacher")
     number, batch = second_batch(run, index, padded=False)
