@@ -15,7 +15,7 @@ from daod.detector.settings import Fraction
 from daod.detector.structures import Targets, masked_mean
 from daod.loading.batch import Batch
 from daod.loading.transforms import Recolour, mask_blocks
-from daod.training.stage import Context, Step, Technique, TechniqueSettings
+from daod.training.stage import TARGET_PASS_COST, Context, Step, Technique, TechniqueSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +88,7 @@ class MaskedConsistency(HardLabels):
 
     key = "masked_consistency"
     target_depth = Depth.RPN  # the least at which a step runs its teacher
+    cost = HardLabels.cost + TARGET_PASS_COST
 
     threshold: Fraction = 0.8
     by_confidence: bool = True
