@@ -50,6 +50,7 @@ COMPARED = {
     "aldi++": baselines.Aldi(),
     "pyramid-rpa": baselines.PyramidRpa(),
 }
+ALL_STAGES = [*STAGES, *((name, None) for name in COMPARED)]
 
 
 class OperatorCalls(TorchDispatchMode):
@@ -219,7 +220,7 @@ def test_the_other_rows_of_rpa_read_nothing_back(row, stage_of):
 
 
 @needs_triton
-@pytest.mark.parametrize(("name", "stage"), [*STAGES, *((name, None) for name in COMPARED)])
+@pytest.mark.parametrize(("name", "stage"), ALL_STAGES)
 def test_every_step_makes_the_same_calls_on_the_same_memory_so_a_graph_can_replay_it(name, stage, stage_of):
     early, last = recordings_of_two_steps(*stage_of(name, stage))
     assert len(early) > 50
@@ -246,16 +247,18 @@ def losses_and_gradients(trainer, number, batch):
     return losses, torch.autograd.grad(sum(losses.values()), trained, materialize_grads=True)
 
 
-@pytest.mark.parametrize(("name", "stage"), [*STAGES, *((name, None) for name in COMPARED)])
+@pytest.mark.parametrize(("name", "stage"), ALL_STAGES)
 @pytest.mark.slow
 def test_a_step_compiles_into_one_graph_with_the_same_losses_and_gradients(name, stage, stage_of):
     run, index = stage_of(name, stage)
     number, batch = second_batch(run, index, padded=True)
     trainer = run.trainer(run.start(), index)
-    eager = losses_and_gradients(trainer, number, batch)
+    eager_losses, eager_gradients = losses_and_gradients(trainer, number, batch)
     torch._dynamo.reset()
     trainer.objective.compile(fullgraph=True, dynamic=False, backend="aot_eager")
-    torch.testing.assert_close(losses_and_gradients(trainer, number, batch), eager, rtol=1e-3, atol=1e-4)
+    losses, gradients = losses_and_gradients(trainer, number, batch)
+    torch.testing.assert_close(losses, eager_losses)
+    torch.testing.assert_close(gradients, eager_gradients, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.slow
