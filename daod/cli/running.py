@@ -72,13 +72,17 @@ def parse(commands: Any, prog: str, args: Sequence[str] | None = None, descripti
     A repeated option that takes several values gets them all, and any other repeated option is refused.
     """
     args = list(sys.argv[1:] if args is None else args)
-    if not isinstance(commands, Mapping):
-        return tyro.cli(commands, prog=prog, description=description, args=_join_repeats(args, commands), config=TYRO)
-    if args and args[0] in commands:
-        args = _join_repeats(args, commands[args[0]])
-    return tyro.extras.subcommand_cli_from_dict(
-        dict(commands), prog=prog, description=description, args=args, config=TYRO
-    )
+    try:
+        if not isinstance(commands, Mapping):
+            args = _join_repeats(args, commands)
+            return tyro.cli(commands, prog=prog, description=description, args=args, config=TYRO)
+        if args and args[0] in commands:
+            args = _join_repeats(args, commands[args[0]])
+        return tyro.extras.subcommand_cli_from_dict(
+            dict(commands), prog=prog, description=description, args=args, config=TYRO
+        )
+    finally:
+        sys.stdout.flush()  # `--help` exits from here, and `run` must see it if the pipe is closed
 
 
 def run(command: Callable[[], None]) -> None:

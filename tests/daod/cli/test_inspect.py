@@ -47,11 +47,13 @@ def test_inspect_names_the_files_that_it_left_out_and_a_rename_that_matches_noth
     assert (status, "no class is named 'vehcle'" in said) == (1, True)
 
 
+@pytest.mark.parametrize("unbuffered", ["", "1"])
 @pytest.mark.parametrize("options", [(), ("--help",)])
-def test_a_closed_pipe_ends_the_command_quietly(options, tmp_path):
+def test_a_closed_pipe_ends_the_command_quietly(options, unbuffered, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONUNBUFFERED", unbuffered)
     reader, writer = os.pipe()
     os.close(reader)
-    arguments = [sys.executable, "-u", "-m", "daod", "inspect", trees.coco(tmp_path), *options]
+    arguments = [sys.executable, "-m", "daod", "inspect", trees.coco(tmp_path), *options]
     ended = subprocess.run(arguments, stdout=writer, stderr=subprocess.PIPE, text=True)
     os.close(writer)
     assert (ended.returncode, ended.stderr.count("\n")) == (0, 0 if options else 1)  # which says what was read
