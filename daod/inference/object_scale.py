@@ -18,7 +18,7 @@ from daod.detector.faster_rcnn import FasterRcnn
 from daod.detector.settings import DetectorSettings
 from daod.inference.evaluation import detect_at
 from daod.inference.tiles import SAME_SCALE
-from daod.loading.images import input_zoom
+from daod.loading.images import input_pixels, input_zoom
 from daod.runtime.progress import say
 from daod.scoring import Results
 
@@ -100,15 +100,23 @@ def _starting_point(detector: FasterRcnn, target: Dataset, *, half: bool) -> Det
     return max(same_view, same_detail, key=certainty)
 
 
-def _is_promising(detector: FasterRcnn, settings: DetectorSettings, images: Dataset, *, half: bool) -> bool:
-    """Whether a part of the images shows its share of the objects that are needed. A large zoom costs much."""
-    part = spread_over(images, math.ceil(TRIAL_SHARE * len(images)))
+def _is_promising(
+    detector: FasterRcnn, settings: DetectorSettings, images: Dataset, most_pixels: float, *, half: bool
+) -> bool:
+    """Whether a part of the images shows some of the objects that are needed. A large zoom costs much."""
+    affordable = most_pixels / input_pixels(images, settings)
+    part = spread_over(images, max(math.ceil(min(TRIAL_SHARE * len(images), affordable)), 1))
     scores = detect_at(detector, settings, part, half=half).scores
     return int((scores >= MIN_SCORE).sum()) >= math.floor(TRIAL_SHARE * FEWEST_OBJECTS)
 
 
-def settings_for_target(detector: FasterRcnn, source: Dataset, target: Dataset, *, half: bool) -> DetectorSettings:
-    """The detector's settings, with the size at which the target's objects are as large as the source's."""
+def settings_for_target(
+    detector: FasterRcnn, source: Dataset, target: Dataset, *, half: bool, trial_pixels: float = math.inf
+) -> DetectorSettings:
+    """The detector's settings, with the size at which the target's objects are as large as the source's.
+
+    While too few objects are found, each larger zoom is first tried on about `trial_pixels` at most.
+    """
     known = _log_sides(source, detector.settings)
     start = _starting_point(detector, target, half=half)
     if not known:  # there is no source
@@ -122,7 +130,7 @@ def settings_for_target(detector: FasterRcnn, source: Dataset, target: Dataset, 
     while untried := set(range(max(lowest, -MOST_ZOOM_STEPS), min(highest, MOST_ZOOM_STEPS) + 1)) - tried:
         for step in sorted(untried):
             zoomed = start.zoomed(ZOOM_STEP**step)
-            if step < 0 or not found_too_few or _is_promising(detector, zoomed, images, half=half):
+            if step < 0 or not found_too_few or _is_promising(detector, zoomed, images, trial_pixels, half=half):
                 by_step[step] = detect_at(detector, zoomed, images, half=half)
         tried |= untried
         found = _confirmed(list(by_step.values()))

@@ -21,6 +21,13 @@ from daod.training.stage import Context, Stage, Technique, TechniqueSettings
 
 MOST_IMAGES = 5000
 MOST_OBJECTS = 64  # of an image; they are a random draw from its detections
+TRIAL_PIXELS = 0.5  # of those that the stage trains on, for each far zoom, so that a short run stays short
+
+
+def _trained_pixels(stage: Stage, batches_per_step: int) -> int:
+    """How many of the target's pixels the stage trains on."""
+    images = stage.images
+    return stage.steps * batches_per_step * images.batch_size * math.prod(images.crop or (0,))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,9 +46,8 @@ class TargetSearch(TechniqueSettings):
 
     def affordable_images(self, stage: Stage, batches_per_step: int, image_pixels: float) -> int:
         """How many target images of this size are searched for objects, if there are that many."""
-        images = stage.images
-        trained_pixels = stage.steps * batches_per_step * images.batch_size * math.prod(images.crop or (0,))
-        return min(math.ceil(self.searched_share * trained_pixels / image_pixels), MOST_IMAGES)
+        searched_pixels = self.searched_share * _trained_pixels(stage, batches_per_step)
+        return min(math.ceil(searched_pixels / image_pixels), MOST_IMAGES)
 
     def detected_pixels(self, stage: Stage, target: Dataset, detector: DetectorSettings, batches: int) -> float:
         image_pixels = input_pixels(target, detector)
@@ -80,8 +86,10 @@ class TargetSearcher(Technique):
         settings = teacher.eval().settings
         if self.settings.find_scale and settings.image_size:
             say("Measuring the size of the target's objects")
-            settings = settings_for_target(teacher, context.source.dataset, self.target, half=half)
-            say(f"The target's objects fit the detector when its short side has {settings.short_side} pixels")
+            source = context.source.dataset
+            trial_pixels = TRIAL_PIXELS * _trained_pixels(context.stage, context.batches_per_step)
+            settings = settings_for_target(teacher, source, self.target, half=half, trial_pixels=trial_pixels)
+            say(f"The target is resized to a short side of {settings.short_side} pixels")
         self.sides.copy_(torch.tensor([settings.short_side, settings.long_side]))
 
         image_pixels = input_pixels(self.target, self._target_settings())

@@ -8,7 +8,7 @@ from daod.runtime.progress import duration, say
 from daod.training.stage import Stage
 from daod.training.trainer import Trainer
 
-DETECTION_COST = 0.4  # the time to detect in a pixel, where the detection loss of a pixel takes 1
+DETECTION_COST = 0.3  # the time to detect in a pixel, where the detection loss of a pixel takes 1
 UNTIMED_STEPS = 10  # the first ones, which are slower
 FEWEST_TIMED_STEPS, MOST_TIMED_STEPS = 20, 500
 TIMED_SECONDS = 10

@@ -1,5 +1,6 @@
 """Tiles, and the search for a target's scale."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 from unittest.mock import Mock
@@ -115,14 +116,17 @@ def test_a_target_whose_small_objects_are_hidden_is_not_shrunk(detector_for, tmp
     assert settings_for_target(detector_for(FRAME), source, target, half=False).usual_zoom == 1
 
 
-def test_a_target_in_which_nothing_is_found_keeps_its_size_and_is_seldom_enlarged(detector_for, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("trial_pixels", "tried"), [(math.inf, (2, 2)), (640 * 360 * 2, (2, 1)), (0, (1, 1))])
+def test_a_target_in_which_nothing_is_found_keeps_its_size_and_is_seldom_enlarged(
+    trial_pixels, tried, detector_for, tmp_path, monkeypatch
+):
     source = squares.dataset(tmp_path / "source", FRAME, squares.grid(FRAME, 24, 60))
     empty = squares.dataset(tmp_path / "target", FRAME, np.zeros((0, 4)), count=8).unlabelled()
     detector, detect_batch = detector_for(FRAME), Mock(wraps=squares.detect_batch)
     monkeypatch.setattr(batched, "_detect_batch", detect_batch)
-    assert settings_for_target(detector, source, empty, half=False).usual_zoom == 1
+    assert settings_for_target(detector, source, empty, half=False, trial_pixels=trial_pixels).usual_zoom == 1
     heights = Counter(image.pixels.shape[1] for call in detect_batch.call_args_list for image in call.args[0])
-    assert (heights[180], heights[360], heights[720]) == (8, 2, 2)
+    assert (heights[180], heights[360], heights[720]) == (8, *tried)
 
 
 def test_the_teachers_stage_crops_the_target_around_its_objects_and_the_model_keeps_the_scale(
