@@ -28,13 +28,21 @@ def steps_left(trainer: Trainer, later_stages: Sequence[Stage], closing_pixels: 
     return context.schedule.steps.stop - trainer.next_step + later / (context.stage.cost or 1)
 
 
-class Estimate:
-    """Times some steps of a stage, and then says once how long `steps` of them will take."""
+def compilations_left(trainer: Trainer, later_stages: Sequence[Stage]) -> float:
+    """How long the later stages take to compile, where the trainer's own stage takes 1."""
+    if not trainer.compiled:
+        return 0
+    return sum(stage.cost for stage in later_stages) / (trainer.context.stage.cost or 1)
 
-    def __init__(self, trainer: Trainer, title: str, steps: float) -> None:
+
+class Estimate:
+    """Times the start of a stage, and then says once how long `steps` of its steps and the `compilations` will take."""
+
+    def __init__(self, trainer: Trainer, title: str, steps: float, compilations: float) -> None:
         self.trainer = trainer
         self.title = title
         self.steps = steps
+        self.compilations = compilations
         self._started = time.monotonic()
         self._timed_from = math.inf
         self._done = 0
@@ -57,5 +65,7 @@ class Estimate:
         elif not self._is_said and self._has_timed_enough(timed_steps):
             self._is_said = True
             now = self._now()
-            left = (self.steps - self._done) * (now - self._timed_from) / timed_steps
+            step_seconds = (now - self._timed_from) / timed_steps
+            compiling_seconds = max(self._timed_from - self._started - UNTIMED_STEPS * step_seconds, 0)
+            left = (self.steps - self._done) * step_seconds + self.compilations * compiling_seconds
             say(f"{self.title}: expect about {duration(now - self._started + left)} in all")

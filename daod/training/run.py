@@ -18,7 +18,7 @@ from daod.runtime.device import Machine
 from daod.runtime.progress import say
 from daod.training.checkpoints import CHECKPOINT, CheckpointWriter, read_checkpoint, train_stage
 from daod.training.digests import code_version, digest, file_digest, technique_digest
-from daod.training.estimate import Estimate, steps_left
+from daod.training.estimate import Estimate, compilations_left, steps_left
 from daod.training.recipe import Recipe
 from daod.training.stage import Context, seed_torch
 from daod.training.trainer import Trainer
@@ -174,7 +174,9 @@ class Run:
             estimate = None
             if index == first:
                 covered = title if len(stages) == len(self.recipe.stages) else f"{title}, up to {stages[-1].name}"
-                estimate = Estimate(trainer, covered, steps_left(trainer, stages[index + 1 :], closing_pixels))
+                later = stages[index + 1 :]
+                steps = steps_left(trainer, later, closing_pixels)
+                estimate = Estimate(trainer, covered, steps, compilations_left(trainer, later))
             train_stage(CheckpointWriter(trainer, paths[index], hardware, earlier_seconds), title, estimate)
             state = trainer.training_state()
         detector.zero_grad()

@@ -57,7 +57,7 @@ class Trainer:
         self._forward: Callable[[Batch], BatchResult] = self.objective
         self._no_sync: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
 
-        self._compiled = compiled
+        self.compiled = compiled
         if compiled:
             torch.compiler.reset()  # an earlier stage's graphs would keep their memory
             torch._dynamo.config.recompile_limit = MAX_COMPILED_SHAPES
@@ -106,7 +106,7 @@ class Trainer:
 
     def _both_passes(self, batch: Batch) -> BatchResult:
         """Add the batch's share of the step's gradient to the parameters' gradients."""
-        if self._compiled:  # Otherwise each canvas would be compiled with and without padding, for each domain.
+        if self.compiled:  # Otherwise each canvas would be compiled with and without padding, for each domain.
             batch = batch.as_padded()
         losses, counts = self._forward(batch)
         (torch.stack(list(losses.values())).sum() / self.context.own_batches_per_step).backward()

@@ -1,6 +1,7 @@
 """The time that a run announces, on a clock that the test turns."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -12,17 +13,22 @@ from daod.training.trainer import Trainer
 
 @pytest.fixture
 def announced(make_run, monkeypatch, capsys):
-    """The seconds that a run announces, if a step takes as many as its stage costs."""
+    """The seconds that a run announces, if a step takes as many as its stage costs.
+
+    Under `--compile`, a stage's first step takes a hundred times as long again.
+    """
     clock = [0.0]
 
     def step(trainer, number, batches):
-        clock[0] += trainer.context.stage.cost
+        compiles = trainer.compiled and number == trainer.context.schedule.steps.start
+        clock[0] += trainer.context.stage.cost * (1 + 100 * compiles)
 
     monkeypatch.setattr(estimate.time, "monotonic", lambda: clock[0])
     monkeypatch.setattr(Trainer, "step", step)
 
-    def train(folder, closing_pixels=0, **changes):
-        make_run("teacher", folder, steps=80, **changes).train("run", closing_pixels=closing_pixels)
+    def train(folder, closing_pixels=0, compiled=False, **changes):
+        made = make_run("teacher", folder, steps=80, **changes)
+        replace(made, machine=replace(made.machine, compile=compiled)).train("run", closing_pixels=closing_pixels)
         ((minutes, seconds),) = re.findall(r"expect about 0:(\d+):(\d+)", capsys.readouterr().err)
         return 60 * int(minutes) + int(seconds)
 
@@ -33,6 +39,11 @@ def test_a_later_stage_counts_by_its_cost(announced):
     without_search = ("find_scale=false", "searched_share=0")
     assert announced("plain", overrides=without_search) == 40 + 40 * 2.1
     assert announced("searching") > 40 + 40 * 2.1
+
+
+def test_compiling_a_later_stage_counts_too(announced):
+    without_search = ("find_scale=false", "searched_share=0")
+    assert announced("run", compiled=True, overrides=without_search) == (100 + 40) + (100 + 40) * 2.1
 
 
 def test_what_is_detected_after_training_counts_too(announced):
