@@ -10,9 +10,12 @@ SHOWN_SCORE = 0.5
 
 
 def caption(image: Image.Image, corner: tuple[float, float], text: str, colour: tuple[int, ...]) -> None:
+    """Write one line above a corner. At the image's top or right edge it moves inwards, so that it stays whole."""
     font = ImageFont.load_default(max(11, image.width // 55))
-    place = (corner[0], max(corner[1], font.getbbox("Ag")[3] + 2))
-    ImageDraw.Draw(image).text(place, " ".join(text.split()), colour, font, "ld", stroke_width=1, stroke_fill="black")
+    line = " ".join(text.split())
+    left = max(min(corner[0], image.width - font.getlength(line) - 1), 0)
+    bottom = max(corner[1], font.getbbox("Ag")[3] + 2)
+    ImageDraw.Draw(image).text((left, bottom), line, colour, font, "ld", stroke_width=1, stroke_fill="black")
 
 
 def outline(image: Image.Image, box: np.ndarray, colour: tuple[int, ...], text: str = "") -> None:
