@@ -1,5 +1,6 @@
 """Any of timm's networks, cut down to the feature maps that a pyramid needs."""
 
+import functools
 import inspect
 import math
 from typing import Any
@@ -25,12 +26,20 @@ def published_config(name: str) -> Any:
     return config
 
 
+@functools.cache
+def _skeleton(name: str, **arguments: Any) -> Any:
+    """A network without weights, to read its structure from. Even that is slow to build, so it is kept."""
+    import timm
+
+    with torch.device("meta"):
+        return timm.create_model(name, **arguments)
+
+
 def _arguments(settings: DetectorSettings) -> dict[str, Any]:
     """What the network is built with, beyond its name."""
     import timm
 
-    with torch.device("meta"):
-        network = timm.create_model(settings.backbone)
+    network = _skeleton(settings.backbone)
     accepted = inspect.signature(type(network).__init__).parameters
     arguments: dict[str, Any] = {name: value for name, value in FREE_IMAGE_SIZE.items() if name in accepted}
     if "dynamic_img_size" in arguments:
@@ -59,8 +68,7 @@ def feature_network(settings: DetectorSettings) -> tuple[Any, list[int]]:
     published_config(settings.backbone)
     try:
         arguments = _arguments(settings)
-        with torch.device("meta"):
-            whole = timm.create_model(settings.backbone, features_only=True, **arguments)
+        whole = _skeleton(settings.backbone, features_only=True, **arguments)
         chosen = _chosen_maps([info["reduction"] for info in whole.feature_info.info], settings.strides)
         indices = sorted(set(chosen))
         network = timm.create_model(settings.backbone, features_only=True, out_indices=indices, **arguments)
