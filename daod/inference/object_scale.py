@@ -101,11 +101,11 @@ def _starting_point(detector: FasterRcnn, target: Dataset, *, half: bool) -> Det
 
 
 def _is_promising(
-    detector: FasterRcnn, settings: DetectorSettings, images: Dataset, most_pixels: float, *, half: bool
+    detector: FasterRcnn, settings: DetectorSettings, images: Dataset, trial_pixels: float, *, half: bool
 ) -> bool:
     """Whether a part of the images shows some of the objects that are needed. A large zoom costs much."""
-    affordable = most_pixels / input_pixels(images, settings)
-    part = spread_over(images, max(math.ceil(min(TRIAL_SHARE * len(images), affordable)), 1))
+    affordable_images = trial_pixels / input_pixels(images, settings)
+    part = spread_over(images, max(math.ceil(min(TRIAL_SHARE * len(images), affordable_images)), 1))
     scores = detect_at(detector, settings, part, half=half).scores
     return int((scores >= MIN_SCORE).sum()) >= math.floor(TRIAL_SHARE * FEWEST_OBJECTS)
 

@@ -21,7 +21,8 @@ from daod.training.stage import Context, Stage, Technique, TechniqueSettings
 
 MOST_IMAGES = 5000
 MOST_OBJECTS = 64  # of an image; they are a random draw from its detections
-TRIAL_PIXELS = 0.5  # of those that the stage trains on, for each far zoom, so that a short run stays short
+# The trial of one larger zoom searches at most this share of the pixels that the stage trains on.
+TRIAL_PIXEL_SHARE = 0.5
 
 
 def _trained_pixels(stage: Stage, batches_per_step: int) -> int:
@@ -87,7 +88,7 @@ class TargetSearcher(Technique):
         if self.settings.find_scale and settings.image_size:
             say("Measuring the size of the target's objects")
             source = context.source.dataset
-            trial_pixels = TRIAL_PIXELS * _trained_pixels(context.stage, context.batches_per_step)
+            trial_pixels = TRIAL_PIXEL_SHARE * _trained_pixels(context.stage, context.batches_per_step)
             settings = settings_for_target(teacher, source, self.target, half=half, trial_pixels=trial_pixels)
             say(f"The target is resized to a short side of {settings.short_side} pixels")
         self.sides.copy_(torch.tensor([settings.short_side, settings.long_side]))

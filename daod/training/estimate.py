@@ -36,7 +36,11 @@ def compilations_left(trainer: Trainer, later_stages: Sequence[Stage]) -> float:
 
 
 class Estimate:
-    """Times the start of a stage, and then says once how long `steps` of its steps and the `compilations` will take."""
+    """Times the start of a stage, and then says once how long the run will take.
+
+    `steps` is the rest of the run, in steps of this stage. `compilations` is the compiling that is still to come, as a
+    multiple of this stage's.
+    """
 
     def __init__(self, trainer: Trainer, title: str, steps: float, compilations: float) -> None:
         self.trainer = trainer
